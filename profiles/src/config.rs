@@ -1,0 +1,64 @@
+//! The scheduler's own settings, as checked values.
+
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::time::Duration;
+
+/// The contents of `multitrans.toml`, with defaults filled in and paths made absolute.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Config {
+    pub socket: PathBuf,
+    pub state_dir: PathBuf,
+    pub profile_dir: PathBuf,
+    /// Accounts that may act for other users.
+    pub trusted_users: Vec<String>,
+    /// Members see everyone's work and may change the running scheduler.
+    pub operators_group: Option<String>,
+    /// The uids and gids that `allow_users = ["*"]` stands for. Sorted, disjoint, never 0.
+    pub ordinary_ids: Vec<RangeInclusive<u32>>,
+    /// How long a change in the directory (NSS, PAM) may go unnoticed.
+    pub directory_refresh: Duration,
+    /// How long a caller waits for the directory before a retryable refusal.
+    pub directory_timeout: Duration,
+    /// Whose account stage vets a user that someone acts for. `None` turns the check off.
+    pub pam_service: Option<String>,
+    /// How long SIGTERM waits for accepted work.
+    pub drain_timeout: Duration,
+    pub usage_retention: Duration,
+    /// Connections that one account may hold open. Root and trusted accounts are exempt.
+    pub max_sessions_per_user: u32,
+    pub log_format: LogFormat,
+    /// Always holds `default`.
+    pub classes: BTreeMap<String, Class>,
+    /// Side information, keyed by upper-case destination name.
+    pub destinations: BTreeMap<String, Destination>,
+}
+
+/// A budget of processes, and the queue in front of it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Class {
+    pub min: u32,
+    pub max: u32,
+    pub response_goal: Duration,
+    pub queue_limit: u32,
+    pub queue_timeout: Duration,
+    /// `None`: half of `queue_limit`, rounded up, while other users are waiting too.
+    pub max_queued_per_user: Option<u32>,
+    /// `None`: one below `max`, so that a shell is always left for someone else.
+    pub max_running_per_user: Option<u32>,
+    /// How long a shell above `min` may have no work before it is told to end.
+    pub shell_idle_timeout: Duration,
+}
+
+/// What a destination name stands for.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Destination {
+    pub tp: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LogFormat {
+    Text,
+    Json,
+}
