@@ -5,8 +5,12 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
+use crate::value::keywords;
+
 /// The contents of `multitrans.toml`, with defaults filled in and paths made absolute.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Config {
     pub socket: PathBuf,
     pub state_dir: PathBuf,
@@ -36,7 +40,7 @@ pub struct Config {
 }
 
 /// A budget of processes, and the queue in front of it.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Class {
     pub min: u32,
     pub max: u32,
@@ -52,13 +56,58 @@ pub struct Class {
 }
 
 /// What a destination name stands for.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Destination {
     pub tp: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum LogFormat {
     Text,
     Json,
 }
+
+impl Config {
+    /// The class of profiles that name none.
+    pub const DEFAULT_CLASS: &str = "default";
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            socket: "/run/multitrans/socket".into(),
+            state_dir: "/var/lib/multitrans".into(),
+            profile_dir: "/etc/multitrans/profiles".into(),
+            trusted_users: Vec::new(),
+            operators_group: None,
+            ordinary_ids: vec![1000..=60_000, 65_536..=u32::MAX - 1],
+            directory_refresh: Duration::from_secs(30),
+            directory_timeout: Duration::from_secs(5),
+            pam_service: Some("multitrans".into()),
+            drain_timeout: Duration::from_secs(30),
+            usage_retention: Duration::from_hours(400 * 24),
+            max_sessions_per_user: 1024,
+            log_format: LogFormat::Text,
+            classes: BTreeMap::from([(Self::DEFAULT_CLASS.into(), Class::default())]),
+            destinations: BTreeMap::new(),
+        }
+    }
+}
+
+impl Default for Class {
+    fn default() -> Self {
+        Self {
+            min: 0,
+            max: 16,
+            response_goal: Duration::from_millis(100),
+            queue_limit: 1000,
+            queue_timeout: Duration::from_secs(60),
+            max_queued_per_user: None,
+            max_running_per_user: None,
+            shell_idle_timeout: Duration::from_mins(5),
+        }
+    }
+}
+
+keywords!(LogFormat { Text = "text", Json = "json" });

@@ -1,7 +1,30 @@
 //! Configuration, TP profiles and side information: text in, checked values out.
+//!
+//! Start at [`load`]. Nothing here asks the directory (NSS) about an account.
+//!
+//! To add a key: give [`Config`] or [`Profile`] a field and its default, read it with one line in
+//! `config_file.rs` or `profile_file.rs`, and describe it in `docs/configuration.md`. Reading a
+//! key is what makes it known, so the report of unknown keys needs no list of its own.
 
 mod config;
+mod config_file;
+mod document;
+mod edit;
+mod interpreter;
+mod problem;
 mod profile;
+mod profile_file;
+mod program;
+mod settings;
+mod trust;
+mod value;
 
 pub use config::{Class, Config, Destination, LogFormat};
-pub use profile::{Io, KeepLog, Level, Limits, Profile, Recycle, Schedule};
+pub use document::MAX_FILE_BYTES;
+pub use edit::{set_active, template};
+pub use problem::Problem;
+pub use profile::{Io, KeepLog, Level, Limits, Profile, Recycle, Schedule, fold_name, select};
+pub use program::{SEARCH_PATH, check_program};
+pub use settings::{MAX_PROFILES, Settings, built_in, load};
+pub use trust::{Trust, Untrusted, check_root_only};
+pub use value::{closest, is_tp_name};

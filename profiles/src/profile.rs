@@ -1,11 +1,16 @@
 //! How one TP is run and who may call it, as checked values.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
+use crate::value::keywords;
+
 /// One profile file, with defaults filled in and paths made absolute.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Profile {
     /// The file it came from. Empty for a built-in profile.
     pub path: PathBuf,
@@ -21,7 +26,7 @@ pub struct Profile {
     pub class: String,
     /// The executable, as an absolute path. `None` stands for `multitrans` itself.
     pub executable: Option<PathBuf>,
-    /// `program` as written: the name, then the arguments.
+    /// `program` as written, the name and then the arguments, but with a script's path absolute.
     pub program: Vec<String>,
     /// `allow_users` holds `"*"`.
     pub allow_everyone: bool,
@@ -45,21 +50,24 @@ pub struct Profile {
 }
 
 /// Whom a profile is for. The narrowest level that fits a caller wins.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Level {
     User(String),
     Group(String),
     System,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Schedule {
     Standard,
     MultiTrans,
     PerUser,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Io {
     /// The program uses the SDK.
     Conversation,
@@ -68,14 +76,15 @@ pub enum Io {
 }
 
 /// When a conversation's output stays in the TP's log.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum KeepLog {
     Error,
     Always,
     Never,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Limits {
     /// From the start of the process to its first request for work.
     pub start_timeout: Duration,
@@ -91,10 +100,107 @@ pub struct Limits {
 }
 
 /// When a warm shell is replaced by a fresh one.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Recycle {
     pub conversations: Option<u64>,
     pub age: Option<Duration>,
     /// Resident bytes.
     pub size: Option<u64>,
+}
+
+keywords!(Schedule { Standard = "standard", MultiTrans = "multi-trans", PerUser = "per-user" });
+keywords!(Io { Conversation = "conversation", Stdio = "stdio" });
+keywords!(KeepLog { Error = "error", Always = "always", Never = "never" });
+
+impl Profile {
+    /// The name, then the aliases.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        std::iter::once(&self.name)
+            .chain(&self.aliases)
+            .map(String::as_str)
+    }
+}
+
+/// Every key's default. The name and the program have none, and are empty.
+impl Default for Profile {
+    fn default() -> Self {
+        Self {
+            path: PathBuf::new(),
+            name: String::new(),
+            aliases: Vec::new(),
+            level: Level::System,
+            active: true,
+            schedule: Schedule::Standard,
+            io: Io::Conversation,
+            generic_id: None,
+            class: crate::Config::DEFAULT_CLASS.into(),
+            executable: None,
+            program: Vec::new(),
+            allow_everyone: false,
+            allow_users: Vec::new(),
+            allow_groups: Vec::new(),
+            anonymous: false,
+            allow_setuid_programs: false,
+            environment: BTreeMap::new(),
+            working_directory: None,
+            umask: 0o022,
+            account: None,
+            record_conversations: false,
+            keep_log: KeepLog::Error,
+            limits: Limits::default(),
+            recycle: Recycle::default(),
+        }
+    }
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            start_timeout: Duration::from_secs(30),
+            conversation_timeout: Duration::from_hours(1),
+            idle_timeout: Duration::from_mins(5),
+            contended_idle_timeout: Duration::from_secs(5),
+            cpu: None,
+            memory: None,
+        }
+    }
+}
+
+impl fmt::Display for Level {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::User(name) => write!(f, "user {name}"),
+            Self::Group(name) => write!(f, "group {name}"),
+            Self::System => f.write_str("system"),
+        }
+    }
+}
+
+/// The key under which a TP or destination name is found, whatever its letter case.
+pub fn fold_name(name: &str) -> String {
+    name.to_ascii_uppercase()
+}
+
+/// Picks, among the profiles of one name, the narrowest that fits a caller.
+///
+/// `groups` is in order of precedence: the primary group, then the rest by name.
+/// An inactive profile can win, and so hides the wider ones.
+pub fn select<'a>(
+    profiles: impl IntoIterator<Item = &'a Profile>,
+    user: Option<&str>,
+    groups: &[String],
+) -> Option<&'a Profile> {
+    let width = |level: &Level| match level {
+        Level::User(name) => (user == Some(name)).then_some(0),
+        Level::Group(name) => groups
+            .iter()
+            .position(|group| group == name)
+            .map(|at| at + 1),
+        Level::System => Some(usize::MAX),
+    };
+    profiles
+        .into_iter()
+        .filter_map(|profile| Some((width(&profile.level)?, profile)))
+        .min_by_key(|(width, _)| *width)
+        .map(|(_, profile)| profile)
 }
