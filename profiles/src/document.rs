@@ -26,6 +26,16 @@ pub(crate) struct Source {
 
 impl Source {
     pub fn read(path: &Path) -> Result<Self, Problem> {
+        let mut source = Self::read_verbatim(path)?;
+        // The parser would keep a CRLF inside a multi-line string, such as a script for `sh -c`.
+        source.text = source
+            .text
+            .trim_start_matches('\u{feff}')
+            .replace("\r\n", "\n");
+        Ok(source)
+    }
+
+    pub fn read_verbatim(path: &Path) -> Result<Self, Problem> {
         let problem = |message: &str, help| Problem::in_file(path, message, help);
         let unreadable = |error: io::Error| {
             problem(
@@ -77,7 +87,7 @@ impl Source {
     }
 
     pub fn parse(&self) -> Result<DeTable<'_>, Problem> {
-        if self.text.trim_start_matches('\u{feff}').trim().is_empty() {
+        if self.text.trim().is_empty() {
             let help = "finish writing it; a main file with only a comment takes every default";
             return Err(Problem::in_file(&self.path, "the file is empty", help).marking("", 0..0));
         }

@@ -13,7 +13,7 @@ use crate::{Problem, Schedule};
 ///
 /// A reader sees the old file or the new one, never a part.
 pub fn set_active(path: &Path, active: bool) -> Result<(), Problem> {
-    let source = Source::read(path)?;
+    let source = Source::read_verbatim(path)?;
     let keys = source.parse()?;
     let mut text = source.text.clone();
     if let Some(value) = keys.get("active") {
