@@ -1,0 +1,105 @@
+//! Keeps a multi-trans shell's power to switch identity from reaching its children.
+
+use std::time::{Duration, Instant};
+use std::{fs, io, mem, ptr, thread};
+
+use nix::errno::Errno;
+use rustix::process::{DumpableBehavior, getegid, geteuid, set_dumpable_behavior};
+use rustix::thread::{CapabilitySet, CapabilitySets, capabilities, set_capabilities};
+
+use crate::identity::this_thread;
+
+/// All that a multi-trans shell holds, and only inside its own user namespace.
+pub(crate) const SWITCHING: CapabilitySet = CapabilitySet::SETUID.union(CapabilitySet::SETGID);
+
+/// How long a thread may take to run a signal handler.
+const THREAD_DEADLINE: Duration = Duration::from_secs(5);
+
+/// Closes this process's memory to its callers, and takes every capability from the programs it
+/// starts and from the children it forks.
+pub fn confine_to_this_process() -> io::Result<()> {
+    stop_passing_on()?;
+    reach_other_threads()?;
+    set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    crate::fork::in_every_child(keep_identity_for_good);
+    Ok(())
+}
+
+/// An empty inheritable set empties the ambient set too.
+fn stop_passing_on() -> rustix::io::Result<()> {
+    let inheritable = CapabilitySet::empty();
+    set_capabilities(
+        None,
+        CapabilitySets {
+            inheritable,
+            ..capabilities(None)?
+        },
+    )
+}
+
+/// Capabilities belong to a thread, so threads that already run must each be asked, by signal.
+fn reach_other_threads() -> io::Result<()> {
+    extern "C" fn on_signal(_: libc::c_int) {
+        let _ = stop_passing_on();
+    }
+
+    let mut threads = threads_passing_on()?;
+    if threads.is_empty() {
+        return Ok(());
+    }
+    let signal = libc::SIGRTMAX() - 1;
+    // SAFETY: zeroes are a valid `sigaction`, and the handler makes two plain system calls. It
+    // stays installed, since a signal sent below may still be pending when we return.
+    unsafe {
+        let mut action: libc::sigaction = mem::zeroed();
+        action.sa_sigaction = on_signal as *const () as usize;
+        action.sa_flags = libc::SA_RESTART;
+        Errno::result(libc::sigaction(signal, &action, ptr::null_mut()))?;
+    }
+    let deadline = Instant::now() + THREAD_DEADLINE;
+    while !threads.is_empty() {
+        if Instant::now() > deadline {
+            return Err(io::Error::other(
+                "a thread that blocks all signals would pass the shell's capabilities on to child \
+                 programs; start the shell before that thread",
+            ));
+        }
+        for thread in threads {
+            // SAFETY: takes no pointer, and reaches only a thread of this process.
+            unsafe { libc::syscall(libc::SYS_tgkill, libc::getpid(), thread, signal) };
+        }
+        thread::sleep(Duration::from_millis(1));
+        threads = threads_passing_on()?;
+    }
+    Ok(())
+}
+
+fn threads_passing_on() -> io::Result<Vec<libc::pid_t>> {
+    let mut threads = Vec::new();
+    for task in fs::read_dir("/proc/self/task")? {
+        let id = task?.file_name().to_string_lossy().parse();
+        let id = id.map_err(io::Error::other)?;
+        // A thread that has just ended gives an error, and passes nothing on.
+        let sets = capabilities(rustix::process::Pid::from_raw(id));
+        if sets.is_ok_and(|sets| !sets.inheritable.is_empty()) {
+            threads.push(id);
+        }
+    }
+    Ok(threads)
+}
+
+/// A forked child that never execs would otherwise keep the saved ids and the capabilities.
+extern "C" fn keep_identity_for_good() {
+    let none = CapabilitySet::empty();
+    let sets = CapabilitySets {
+        effective: none,
+        permitted: none,
+        inheritable: none,
+    };
+    if this_thread::set_gid(getegid().as_raw()) < 0
+        || this_thread::set_uid(geteuid().as_raw()) < 0
+        || set_capabilities(None, sets).is_err()
+    {
+        std::process::abort();
+    }
+}

@@ -1,0 +1,64 @@
+//! Accounts and groups, from NSS. Every call may block.
+//!
+//! `Ok(None)` is the directory's answer that there is no such entry; `Err` is no answer at all.
+
+use std::ffi::CString;
+use std::io;
+
+use nix::errno::Errno;
+use nix::unistd::{self, Gid, Group, Uid};
+
+use crate::identity::User;
+
+pub fn user_by_name(name: &str) -> io::Result<Option<User>> {
+    answer(|| unistd::User::from_name(name))?
+        .map(with_groups)
+        .transpose()
+}
+
+pub fn user_by_uid(uid: u32) -> io::Result<Option<User>> {
+    answer(|| unistd::User::from_uid(Uid::from_raw(uid)))?
+        .map(with_groups)
+        .transpose()
+}
+
+/// A group's gid, and the members that it lists.
+pub fn group_by_name(name: &str) -> io::Result<Option<(u32, Vec<String>)>> {
+    Ok(answer(|| Group::from_name(name))?.map(|group| (group.gid.as_raw(), group.mem)))
+}
+
+pub fn group_name(gid: u32) -> io::Result<Option<String>> {
+    Ok(answer(|| Group::from_gid(Gid::from_raw(gid)))?.map(|group| group.name))
+}
+
+/// A module that is listed but not set up reports a missing entry as one of these errors.
+fn answer<T>(look_up: impl FnOnce() -> nix::Result<Option<T>>) -> io::Result<Option<T>> {
+    match look_up() {
+        Err(Errno::ENOENT | Errno::ESRCH) => Ok(None),
+        other => Ok(other?),
+    }
+}
+
+fn with_groups(account: unistd::User) -> io::Result<User> {
+    let name = CString::new(account.name.as_str())?;
+    Errno::clear();
+    let groups = unistd::getgrouplist(&name, account.gid)?;
+    // getgrouplist reports an outage as success with fewer groups; only errno tells.
+    if let outage
+    @ (Errno::EAGAIN | Errno::EIO | Errno::ETIMEDOUT | Errno::EMFILE | Errno::ENFILE) =
+        Errno::last()
+    {
+        return Err(outage.into());
+    }
+    let mut groups: Vec<u32> = groups.into_iter().map(Gid::as_raw).collect();
+    groups.sort_unstable();
+    groups.dedup();
+    Ok(User {
+        name: account.name,
+        uid: account.uid.as_raw(),
+        gid: account.gid.as_raw(),
+        groups,
+        home: account.dir,
+        shell: account.shell,
+    })
+}

@@ -1,0 +1,24 @@
+//! Descriptors that the parent process left open for this one.
+
+use std::io;
+use std::os::fd::{FromRawFd, OwnedFd, RawFd};
+
+use nix::errno::Errno;
+
+/// Takes over descriptor `number`, which the parent named, and keeps it from child programs.
+pub fn take(number: RawFd) -> io::Result<OwnedFd> {
+    static ONE_AT_A_TIME: std::sync::Mutex<()> = std::sync::Mutex::new(());
+    let _guard = ONE_AT_A_TIME.lock();
+    // SAFETY: takes no pointer; a number that is not open gives EBADF.
+    let flags = Errno::result(unsafe { libc::fcntl(number, libc::F_GETFD) })?;
+    if number <= libc::STDERR_FILENO || flags & libc::FD_CLOEXEC != 0 {
+        return Err(io::Error::other(format!(
+            "descriptor {number} is taken already"
+        )));
+    }
+    // SAFETY: it is open, and has no owner here: whatever Rust opens, and whatever this function
+    // has returned, is close-on-exec.
+    let descriptor = unsafe { OwnedFd::from_raw_fd(number) };
+    rustix::io::fcntl_setfd(&descriptor, rustix::io::FdFlags::CLOEXEC)?;
+    Ok(descriptor)
+}

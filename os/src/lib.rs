@@ -1,0 +1,15 @@
+//! The Linux calls behind multitrans. With the C ABI, this crate holds all unsafe code.
+#![allow(unsafe_code)]
+
+pub mod capabilities;
+pub mod clock;
+pub mod directory;
+pub mod environment;
+pub mod fork;
+pub mod identity;
+pub mod inherited;
+pub mod namespace;
+pub mod pam;
+pub mod shared_memory;
+pub mod socket;
+pub mod spawn;

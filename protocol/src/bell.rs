@@ -1,0 +1,49 @@
+//! Lets one process sleep until another has news, with no system call while neither sleeps.
+//!
+//! The sleeper takes a [`Bell::mark`], looks for work, and sleeps only if [`Bell::arm`] shows that
+//! nothing has rung since the mark. One word holds the count and the flag, so no ring is lost.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+const ASLEEP: u64 = 1;
+const RING: u64 = 2;
+
+#[derive(Clone, Copy)]
+pub struct Bell<'a>(pub(crate) &'a AtomicU64);
+
+/// How often a bell had rung.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Mark(u64);
+
+impl Bell<'_> {
+    #[inline]
+    pub fn mark(self) -> Mark {
+        Mark(self.0.load(Ordering::Acquire) & !ASLEEP)
+    }
+
+    /// Announces news. Returns true if the listener sleeps, and must be woken through its socket.
+    #[inline]
+    #[must_use]
+    pub fn ring(self) -> bool {
+        self.0.fetch_add(RING, Ordering::AcqRel) & ASLEEP != 0
+            && self.0.fetch_and(!ASLEEP, Ordering::AcqRel) & ASLEEP != 0
+    }
+
+    /// Asks to be woken. Returns false if the bell has rung since `mark`: do not sleep then.
+    #[must_use]
+    pub fn arm(self, mark: Mark) -> bool {
+        let armed = mark.0 | ASLEEP;
+        match self
+            .0
+            .compare_exchange(mark.0, armed, Ordering::AcqRel, Ordering::Acquire)
+        {
+            Ok(_) => true,
+            Err(current) => current == armed,
+        }
+    }
+
+    /// Spares the ringer a system call, after a sleep that something else ended.
+    pub fn disarm(self) {
+        self.0.fetch_and(!ASLEEP, Ordering::AcqRel);
+    }
+}

@@ -1,0 +1,179 @@
+//! Why a call failed, and the CPI-C return code that says so.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::text::printable;
+
+/// The result of a call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+macro_rules! error_kinds {
+    ($($(#[$doc:meta])* $name:ident = $code:literal, $text:literal;)*) => {
+        /// Why a call failed.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+        pub enum ErrorKind {
+            $($(#[$doc])* $name,)*
+        }
+
+        impl ErrorKind {
+            /// Every kind, in the order of their numbers in shared memory.
+            pub const ALL: &[Self] = &[$(Self::$name,)*];
+
+            /// The CPI-C return code.
+            pub fn code(self) -> i32 {
+                match self {
+                    $(Self::$name => $code,)*
+                }
+            }
+
+            fn text(self) -> &'static str {
+                match self {
+                    $(Self::$name => $text,)*
+                }
+            }
+        }
+    };
+}
+
+error_kinds! {
+    /// No scheduler answers. The request has not run.
+    Unreachable = 2, "the scheduler can't be reached";
+    /// No profile has this name. The request has not run.
+    UnknownTp = 9, "unknown TP";
+    /// The user may not do this. The request has not run.
+    NotAllowed = 6, "not allowed";
+    /// The profile is inactive, or can't be run on this host. The request has not run.
+    Disabled = 10, "the TP is not available";
+    /// The queue, or the user's share of it, is full. The request has not run.
+    QueueFull = 11, "queue full";
+    /// No shell became free in time. The request has not run.
+    QueueTimeout = 11, "timed out in the queue";
+    /// The TP's program did not get as far as asking for work. The request has not run.
+    StartFailed = 11, "the TP failed to start";
+    /// A passing condition, such as a drain or a directory outage. The request has not run.
+    TryLater = 11, "not available just now";
+    /// The partner ended the conversation abnormally, or died.
+    Abended = 17, "the partner abended";
+    /// A deadline or a limit of the profile ended the conversation.
+    TimedOut = 31, "timed out";
+    /// An operator, or the user, cancelled the conversation.
+    Cancelled = 30, "cancelled";
+    /// The scheduler went away. The request may have run.
+    LinkLost = 27, "the scheduler went away during the conversation, which may have run";
+    /// The partner broke the protocol, or runs another version of it.
+    Protocol = 26, "protocol error";
+    /// The partner ended the conversation normally, where more was expected of it.
+    Deallocated = 18, "the partner has ended the conversation";
+    /// The partner called `send_error` between records. The conversation goes on.
+    PartnerError = 21, "the partner reported an error";
+    /// The partner called `send_error`, dropped what it had not read, and took the turn.
+    PartnerErrorPurging = 22, "the partner rejected what was sent";
+    /// The partner called `send_error` in the middle of a record. The conversation goes on.
+    PartnerErrorTruncating = 23, "the partner reported an error in the middle of a record";
+    /// A bad argument, or one past a limit. Nothing has changed.
+    Parameter = 24, "bad parameter";
+    /// The call is not allowed in this state. Nothing has changed.
+    State = 25, "call out of order";
+    /// A non-blocking call could not finish. Wait, then make the same call again.
+    WouldBlock = 28, "the call would have to wait";
+    /// The process was not started by a scheduler.
+    NotScheduled = 25, "this program is a TP";
+    /// The operating system refused something.
+    System = 20, "system error";
+}
+
+impl ErrorKind {
+    /// An error of this kind, with its cause and remedy.
+    pub fn because(self, detail: impl fmt::Display) -> Error {
+        Error {
+            kind: self,
+            detail: detail.to_string(),
+        }
+    }
+
+    /// Whether the request is known not to have started, so that sending it again is safe.
+    pub fn never_ran(self) -> bool {
+        use ErrorKind::*;
+        matches!(
+            self,
+            Unreachable
+                | UnknownTp
+                | NotAllowed
+                | Disabled
+                | QueueFull
+                | QueueTimeout
+                | StartFailed
+                | TryLater
+        )
+    }
+
+    /// Whether a session's gate may give this as the reason why a conversation is over.
+    pub(crate) fn ends_conversation(self) -> bool {
+        use ErrorKind::*;
+        self.never_ran() || matches!(self, Abended | TimedOut | Cancelled | LinkLost | Protocol)
+    }
+}
+
+/// A failed call. Its `Display` is safe to print, whatever the partner put in it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Error {
+    kind: ErrorKind,
+    detail: String,
+}
+
+impl Error {
+    /// Why the call failed.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// The cause and the remedy, as the scheduler or the partner gave them. May be empty.
+    pub fn detail(&self) -> &str {
+        &self.detail
+    }
+}
+
+impl From<ErrorKind> for Error {
+    fn from(kind: ErrorKind) -> Self {
+        Self {
+            kind,
+            detail: String::new(),
+        }
+    }
+}
+
+impl From<std::io::Error> for Error {
+    fn from(error: std::io::Error) -> Self {
+        error
+            .downcast()
+            .unwrap_or_else(|error| ErrorKind::System.because(error))
+    }
+}
+
+impl From<Error> for std::io::Error {
+    fn from(error: Error) -> Self {
+        let kind = match error.kind {
+            ErrorKind::WouldBlock => std::io::ErrorKind::WouldBlock,
+            ErrorKind::TimedOut | ErrorKind::QueueTimeout => std::io::ErrorKind::TimedOut,
+            ErrorKind::NotAllowed => std::io::ErrorKind::PermissionDenied,
+            _ => std::io::ErrorKind::Other,
+        };
+        Self::new(kind, error)
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.kind.text())?;
+        let mut separator = ": ";
+        for line in self.detail.lines() {
+            write!(f, "{separator}{}", printable(line))?;
+            separator = "\n  ";
+        }
+        Ok(())
+    }
+}
+
+impl std::error::Error for Error {}

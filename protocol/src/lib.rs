@@ -1,0 +1,23 @@
+//! What callers, shells and the scheduler agree on, written once for every language and side.
+//!
+//! Nothing here blocks. Whatever a peer can write is copied out and then checked.
+#![forbid(unsafe_code)]
+
+pub mod bell;
+pub mod control;
+pub mod endpoint;
+mod error;
+mod frame;
+pub mod gate;
+pub mod link;
+pub mod operator;
+pub mod patience;
+mod ring;
+pub mod session;
+pub mod state;
+pub mod text;
+
+pub use error::{Error, ErrorKind, Result};
+
+/// Changes with every incompatible change to a format in this crate.
+pub const VERSION: u8 = 1;

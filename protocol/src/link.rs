@@ -1,0 +1,286 @@
+//! The channel between the dispatcher and one shell.
+//!
+//! Orders and reports travel in shared memory. A packet socket beside it carries wake-ups (one
+//! byte) and what needs descriptors: first the [`Briefing`], then each [`Attachment`].
+
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::path::PathBuf;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::Duration;
+
+use multitrans_os::identity::User;
+use multitrans_os::shared_memory::SharedMemory;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::bell::Bell;
+use crate::gate::Generation;
+use crate::ring::{Consumer, Producer, Ring, corrupt};
+use crate::{ErrorKind, Result};
+
+/// Set in a shell's environment, to its number.
+pub const SHELL_VARIABLE: &str = "MULTITRANS_SHELL";
+/// The longest packet. It holds a user in 16,384 groups.
+pub const MOST_PACKET: usize = 96 << 10;
+
+pub type SessionId = u64;
+
+/// How a TP's processes are shared out among callers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Schedule {
+    /// A new process for each conversation, as the caller.
+    Standard,
+    /// Warm shells, which take on each caller's identity in turn.
+    MultiTrans,
+    /// Warm shells that belong to one user for good.
+    PerUser,
+}
+
+/// Comes with two descriptors: the link's memory, and the pipe behind the shell's output.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Briefing {
+    pub tp: String,
+    pub schedule: Schedule,
+    /// Who the shell is outside conversations.
+    pub own_user: User,
+    /// Whether the shell holds the capabilities to switch identity.
+    pub switches: bool,
+    pub working_directory: Option<PathBuf>,
+    pub umask: u32,
+    /// Proves to the scheduler that a connection comes from this shell.
+    pub secret: Secret,
+}
+
+/// A random number that stays out of logs.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Secret(pub u128);
+
+impl std::fmt::Debug for Secret {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Secret")
+    }
+}
+
+/// Comes with two descriptors: the session's memory, and the scheduler's end of its socket.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Attachment {
+    pub session: SessionId,
+    /// `None` for requests without a user.
+    pub user: Option<User>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Order {
+    /// An [`Attachment`] waits on the socket.
+    Attach,
+    Detach(SessionId),
+    /// Answered by [`Report::Started`] or [`Report::Skipped`].
+    Offer(SessionId, Generation),
+    End,
+}
+
+/// Closes a stretch of the shell's life that is billed, and logged, as one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Reading {
+    /// CPU time since the previous reading, in nanoseconds.
+    pub cpu: u64,
+    /// How many bytes of output the shell had written in all.
+    pub output: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Report {
+    /// The shell waits for work.
+    Ready,
+    /// The shell does work of its own.
+    Away,
+    /// Time under the generic ID.
+    Overhead(Reading),
+    Started {
+        session: SessionId,
+        /// Nanoseconds on the monotonic clock.
+        at: u64,
+        /// No offer came first: the shell took the next request of the session it last served.
+        follow_on: bool,
+        /// The shell serves it under the generic ID.
+        generic: bool,
+    },
+    /// The offer was void.
+    Skipped(SessionId),
+    /// The shell has waited a while for its caller.
+    Silent,
+    Resumed,
+    /// The conversation is over. The shell still runs for its caller.
+    Ended {
+        fault: Option<ErrorKind>,
+        bytes_in: u64,
+        bytes_out: u64,
+    },
+    /// The shell no longer runs for that caller.
+    Finished {
+        at: u64,
+        reading: Reading,
+        ready: bool,
+    },
+    /// A request was posted in this session, and the shell will not take it.
+    PassedOn(SessionId),
+}
+
+pub fn nanoseconds(time: Duration) -> u64 {
+    time.as_nanos() as u64
+}
+
+const ORDERS: Ring = Ring {
+    tail: 0,
+    head: 64,
+    data: 4096,
+    capacity: 16 << 10,
+};
+const REPORTS: Ring = Ring {
+    tail: 128,
+    head: 192,
+    data: ORDERS.data + ORDERS.capacity,
+    capacity: 128 << 10,
+};
+const SHELL_BELL: usize = 8;
+const ALLOWANCE: usize = 16;
+const DISPATCHER_BELL: usize = 136;
+const OUTPUT_READ: usize = 256;
+const SIZE: usize = REPORTS.data + REPORTS.capacity;
+
+/// Marks [`OUTPUT_READ`] while the dispatcher reads the pipe.
+const READING: u64 = 1 << 63;
+const MOST_MESSAGE: usize = 63;
+
+/// One end of the link's memory. It sends `Out` and receives `In`.
+#[derive(Debug)]
+pub struct Link<Out, In> {
+    memory: SharedMemory,
+    outbound: Producer,
+    inbound: Consumer,
+    bells: (usize, usize),
+    messages: std::marker::PhantomData<fn(Out) -> In>,
+}
+
+pub type DispatcherLink = Link<Order, Report>;
+pub type ShellLink = Link<Report, Order>;
+
+impl<Out: Serialize, In: DeserializeOwned> Link<Out, In> {
+    fn new(memory: SharedMemory, outbound: Ring, inbound: Ring, bells: (usize, usize)) -> Self {
+        let (outbound, inbound) = (Producer::new(outbound), Consumer::new(inbound));
+        Self {
+            memory,
+            outbound,
+            inbound,
+            bells,
+            messages: Default::default(),
+        }
+    }
+
+    /// False in a forked child.
+    pub fn is_mapped(&self) -> bool {
+        self.memory.is_mapped()
+    }
+
+    #[inline]
+    pub fn own_bell(&self) -> Bell<'_> {
+        Bell(self.memory.word(self.bells.0))
+    }
+
+    #[inline]
+    pub fn peer_bell(&self) -> Bell<'_> {
+        Bell(self.memory.word(self.bells.1))
+    }
+
+    /// Fails with `WouldBlock` if the ring is full. Returns true each time another quarter of the
+    /// ring has been written, which is when a reader that sleeps unarmed should be woken.
+    #[inline]
+    pub fn send(&mut self, message: &Out) -> Result<bool> {
+        let mut bytes = [0; 1 + MOST_MESSAGE];
+        let length = postcard::to_slice(message, &mut bytes[1..])
+            .expect("a link message is short")
+            .len();
+        bytes[0] = length as u8;
+        if !self.outbound.has_room(&self.memory, 1 + length)? {
+            return Err(ErrorKind::WouldBlock.into());
+        }
+        let quarter = self.outbound.ring.capacity as u64 / 4;
+        let before = self.outbound.written / quarter;
+        self.outbound.push(&self.memory, &bytes[..=length]);
+        self.outbound.publish(&self.memory);
+        Ok(self.outbound.written / quarter != before)
+    }
+
+    #[inline]
+    pub fn receive(&mut self) -> Result<Option<In>> {
+        let available = self.inbound.available(&self.memory)?;
+        if available == 0 {
+            return Ok(None);
+        }
+        let (mut length, mut bytes) = ([0], [0; MOST_MESSAGE]);
+        self.inbound.pop(&self.memory, &mut length);
+        let length = usize::from(length[0]);
+        let bytes = bytes
+            .get_mut(..length)
+            .filter(|_| length < available)
+            .ok_or_else(corrupt)?;
+        self.inbound.pop(&self.memory, bytes);
+        self.inbound.release(&self.memory);
+        postcard::from_bytes(bytes).map(Some).map_err(|_| corrupt())
+    }
+}
+
+impl DispatcherLink {
+    pub fn create() -> io::Result<(Self, OwnedFd)> {
+        let (memory, file) = SharedMemory::create(c"multitrans-link", SIZE)?;
+        Ok((
+            Self::new(memory, ORDERS, REPORTS, (DISPATCHER_BELL, SHELL_BELL)),
+            file,
+        ))
+    }
+
+    /// The shell may take follow-on requests until it has started this many conversations in all.
+    pub fn set_allowance(&self, conversations: u64) {
+        self.memory.word(ALLOWANCE).store(conversations, Relaxed);
+    }
+
+    /// Runs `read` on the shell's output pipe, and keeps the count that the shell's readings need.
+    pub fn read_output(
+        &self,
+        total: &mut u64,
+        read: impl FnOnce() -> io::Result<usize>,
+    ) -> io::Result<usize> {
+        let word = self.memory.word(OUTPUT_READ);
+        word.store(*total | READING, SeqCst);
+        let result = read().inspect(|&length| *total += length as u64);
+        word.store(*total, SeqCst);
+        result
+    }
+}
+
+impl ShellLink {
+    pub fn map(file: BorrowedFd<'_>) -> io::Result<Self> {
+        Ok(Self::new(
+            SharedMemory::map(file, SIZE)?,
+            REPORTS,
+            ORDERS,
+            (SHELL_BELL, DISPATCHER_BELL),
+        ))
+    }
+
+    #[inline]
+    pub fn allowance(&self) -> u64 {
+        self.memory.word(ALLOWANCE).load(Relaxed)
+    }
+
+    /// All output so far: what the dispatcher has read, plus what is `unread` in the pipe.
+    /// `None` if the dispatcher was reading at that moment.
+    #[inline]
+    pub fn output_written(&self, unread: impl FnOnce() -> u64) -> Option<u64> {
+        let word = self.memory.word(OUTPUT_READ);
+        let read = word.load(SeqCst);
+        let unread = unread();
+        (read & READING == 0 && word.load(SeqCst) == read).then(|| read + unread)
+    }
+}

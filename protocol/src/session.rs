@@ -1,0 +1,198 @@
+//! The memory that one caller shares with the scheduler and with the shells that serve it.
+
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::atomic::Ordering::Relaxed;
+
+use multitrans_os::shared_memory::SharedMemory;
+
+use crate::bell::Bell;
+use crate::gate::Gate;
+use crate::ring::Ring;
+use crate::{Error, ErrorKind};
+
+/// The most text that goes with a refusal or an abend.
+pub const MOST_REASON: usize = 3072;
+
+const RING_CAPACITY: usize = 256 << 10;
+/// A session whose rings were never filled further than this keeps few pages resident.
+pub(crate) const LEAN_LIMIT: u64 = 8 << 10;
+
+// Words that are written together share a 64-byte cache line.
+const GATE: usize = 0;
+const OPTIONS: usize = 8;
+const TAG: usize = 16;
+const TO_TP: Direction = Direction::at(64, 4096);
+const TO_CALLER: Direction = Direction::at(192, 4096 + RING_CAPACITY);
+const GREW: usize = 320;
+const EXIT_STATUS: usize = 328;
+const REASON_LENGTH: usize = 336;
+const REASON: usize = 1024;
+const SIZE: usize = 4096 + 2 * RING_CAPACITY;
+const _: () = assert!(REASON + MOST_REASON <= TO_TP.ring.data);
+
+struct Direction {
+    ring: Ring,
+    bell: usize,
+    request_to_send: usize,
+}
+
+impl Direction {
+    const fn at(words: usize, data: usize) -> Self {
+        let ring = Ring {
+            tail: words,
+            head: words + 64,
+            data,
+            capacity: RING_CAPACITY,
+        };
+        Self {
+            ring,
+            bell: words + 8,
+            request_to_send: words + 16,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Side {
+    Caller,
+    Tp,
+}
+
+impl Side {
+    pub fn partner(self) -> Self {
+        match self {
+            Self::Caller => Self::Tp,
+            Self::Tp => Self::Caller,
+        }
+    }
+
+    fn inbound(self) -> &'static Direction {
+        match self {
+            Self::Caller => &TO_CALLER,
+            Self::Tp => &TO_TP,
+        }
+    }
+
+    pub(crate) fn inbound_ring(self) -> Ring {
+        self.inbound().ring
+    }
+}
+
+/// What a caller settles when it allocates.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Options {
+    /// Sync level confirm: either side may ask the other to confirm.
+    pub confirm: bool,
+    /// A CPI-C basic conversation, whose programs write their own length prefixes.
+    pub basic: bool,
+    /// The caller reads while it sends, so the TP may send without the turn.
+    pub duplex: bool,
+    /// Passed to the TP as it is. The caller can put anything here.
+    pub tag: u128,
+}
+
+#[derive(Debug)]
+pub struct SessionMemory(pub(crate) SharedMemory);
+
+impl SessionMemory {
+    pub fn create() -> io::Result<(Self, OwnedFd)> {
+        let (memory, file) = SharedMemory::create(c"multitrans-session", SIZE)?;
+        Ok((Self(memory), file))
+    }
+
+    pub fn map(file: BorrowedFd<'_>) -> io::Result<Self> {
+        SharedMemory::map(file, SIZE).map(Self)
+    }
+
+    pub fn raw(&self) -> &SharedMemory {
+        &self.0
+    }
+
+    #[inline]
+    pub fn gate(&self) -> Gate<'_> {
+        Gate(self.0.word(GATE))
+    }
+
+    /// The bell that `side` sleeps on.
+    #[inline]
+    pub fn bell(&self, side: Side) -> Bell<'_> {
+        Bell(self.0.word(side.inbound().bell))
+    }
+
+    /// Caller: readies the session for a new conversation. False if it is in use or retired.
+    pub fn begin(&self, options: Options) -> bool {
+        if !self.gate().begin() {
+            return false;
+        }
+        for direction in [&TO_TP, &TO_CALLER] {
+            direction.ring.clear(&self.0);
+            self.0.word(direction.request_to_send).store(0, Relaxed);
+        }
+        self.0.word(EXIT_STATUS).store(0, Relaxed);
+        self.0.word(REASON_LENGTH).store(0, Relaxed);
+        let flags = [options.confirm, options.basic, options.duplex].map(u8::from);
+        self.0.write(OPTIONS, &flags);
+        self.0.write(TAG, &options.tag.to_le_bytes());
+        true
+    }
+
+    pub(crate) fn options(&self) -> Options {
+        let (mut flags, mut tag) = ([0; 3], [0; 16]);
+        self.0.read(OPTIONS, &mut flags);
+        self.0.read(TAG, &mut tag);
+        let [confirm, basic, duplex] = flags.map(|flag| flag != 0);
+        Options {
+            confirm,
+            basic,
+            duplex,
+            tag: u128::from_le_bytes(tag),
+        }
+    }
+
+    pub(crate) fn request_to_send(&self, of: Side) {
+        self.0.word(of.inbound().request_to_send).store(1, Relaxed);
+    }
+
+    pub(crate) fn take_request_to_send(&self, side: Side) -> bool {
+        let flag = self.0.word(side.inbound().request_to_send);
+        flag.load(Relaxed) != 0 && flag.swap(0, Relaxed) != 0
+    }
+
+    /// Goes before the move of the gate that publishes it.
+    pub fn set_reason(&self, reason: &str) {
+        let reason = &reason[..reason.floor_char_boundary(MOST_REASON)];
+        self.0.write(REASON, reason.as_bytes());
+        self.0
+            .word(REASON_LENGTH)
+            .store(reason.len() as u64, Relaxed);
+    }
+
+    pub(crate) fn error(&self, kind: ErrorKind) -> Error {
+        let length = self
+            .0
+            .word(REASON_LENGTH)
+            .load(Relaxed)
+            .min(MOST_REASON as u64);
+        let mut reason = Vec::new();
+        self.0.append_to(REASON, length as usize, &mut reason);
+        kind.because(String::from_utf8_lossy(&reason))
+    }
+
+    pub(crate) fn set_exit_status(&self, status: u8) {
+        self.0.word(EXIT_STATUS).store(status.into(), Relaxed);
+    }
+
+    pub(crate) fn exit_status(&self) -> u8 {
+        self.0.word(EXIT_STATUS).load(Relaxed) as u8
+    }
+
+    pub(crate) fn note_growth(&self) {
+        self.0.word(GREW).store(1, Relaxed);
+    }
+
+    /// Whether a large conversation has left many pages resident.
+    pub fn has_grown(&self) -> bool {
+        self.0.word(GREW).load(Relaxed) != 0
+    }
+}

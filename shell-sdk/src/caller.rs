@@ -1,0 +1,220 @@
+//! The caller's hold on a session: opening it, posting a request, and moving to a new one.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use multitrans_os::socket;
+use multitrans_protocol::control::{Hello, Welcome};
+use multitrans_protocol::endpoint::Endpoint;
+use multitrans_protocol::gate::{Phase, Standby};
+use multitrans_protocol::session::{SessionMemory, Side};
+
+use crate::connection::{Greeted, greet, unanswered};
+use crate::conversation::wait_actively;
+use crate::{Client, ErrorKind, Options, Principal, Result, Target};
+
+/// How often one request follows a scheduler that keeps closing its sessions.
+const MOST_MOVES: u32 = 100;
+
+/// What a session was opened for.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Route {
+    target: Target,
+    principal: Principal,
+    /// The scheduler authenticated this uid, and a shell's changes with every caller.
+    uid: u32,
+}
+
+impl Route {
+    pub fn new(target: Target, principal: Principal) -> Self {
+        Self {
+            target,
+            principal,
+            uid: rustix::process::geteuid().as_raw(),
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct Session {
+    pub memory: Arc<SessionMemory>,
+    pub welcome: Welcome,
+    socket: UnixStream,
+    doorbell: OwnedFd,
+}
+
+impl Session {
+    /// Returns a session in which a conversation has begun.
+    pub fn open(
+        path: &Path,
+        route: &Route,
+        options: Options,
+        deadline: Option<Duration>,
+    ) -> Result<Self> {
+        if rustix::process::geteuid().as_raw() != route.uid {
+            return Err(
+                ErrorKind::TryLater.because("the process changed its user after it allocated")
+            );
+        }
+        let hello = Hello::Session {
+            target: route.target.clone(),
+            principal: route.principal.clone(),
+        };
+        for _ in 0..MOST_MOVES {
+            let Greeted {
+                stream,
+                answer,
+                descriptors,
+            } = match greet(path, &hello, deadline) {
+                // With socket activation, the next scheduler takes the next connection.
+                Err(error) if error == unanswered() => continue,
+                other => other?,
+            };
+            let [memory, doorbell] = <[OwnedFd; 2]>::try_from(descriptors)
+                .map_err(|_| ErrorKind::Protocol.because("the scheduler sent no session"))?;
+            let memory = Arc::new(SessionMemory::map(memory.as_fd())?);
+            if memory.begin(options) {
+                return Ok(Self {
+                    memory,
+                    welcome: answer,
+                    socket: stream,
+                    doorbell,
+                });
+            }
+        }
+        Err(unanswered())
+    }
+
+    /// False if the session is of no further use.
+    pub fn begin(&self, options: Options) -> bool {
+        if !self.memory.raw().is_mapped() {
+            return false;
+        }
+        // The TP may still be reading the end of the last conversation.
+        let is_free = || self.memory.gate().load().phase != Phase::Taken;
+        self.memory.begin(options) || (wait_actively(is_free) && self.memory.begin(options))
+    }
+
+    fn ring_doorbell(&self) {
+        // If this fails the scheduler has closed the session too, which the next wait shows.
+        let _ = socket::send_waiting(&self.doorbell, &self.welcome.session.to_le_bytes());
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        // A forked child's copy of the socket must neither keep the session open nor end it.
+        if self.memory.raw().is_mapped() {
+            socket::hang_up(&self.socket);
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct Caller {
+    client: Client,
+    /// Present until the drop that hands the session back.
+    held: Option<(Route, Session)>,
+    posted: bool,
+    /// The request was left for the shell that stands by, and the dispatcher has not been told.
+    owes_doorbell: bool,
+    moves: u32,
+}
+
+impl Caller {
+    pub fn new(client: Client, route: Route, session: Session) -> Self {
+        Self {
+            client,
+            held: Some((route, session)),
+            posted: false,
+            owes_doorbell: false,
+            moves: 0,
+        }
+    }
+
+    pub fn session(&self) -> &Session {
+        &self.held.as_ref().expect("held until dropped").1
+    }
+
+    pub fn socket(&self) -> BorrowedFd<'_> {
+        self.session().socket.as_fd()
+    }
+
+    /// Posts the request if that is still to do. Returns false if the TP's bell should be rung.
+    pub fn post(&mut self, endpoint: &mut Endpoint, deadline: Option<Duration>) -> Result<bool> {
+        if self.posted {
+            return Ok(false);
+        }
+        let Some(before) = endpoint.session().gate().post() else {
+            return self.move_on(endpoint, deadline).map(|()| true);
+        };
+        self.posted = true;
+        match before.standby {
+            Standby::Asleep => socket::wake(self.socket()),
+            Standby::Awake => self.owes_doorbell = true,
+            Standby::None if before.watched => {}
+            Standby::None => self.session().ring_doorbell(),
+        }
+        Ok(true)
+    }
+
+    pub fn owes_doorbell(&mut self) -> bool {
+        self.owes_doorbell =
+            self.owes_doorbell && self.session().memory.gate().load().phase == Phase::Posted;
+        self.owes_doorbell
+    }
+
+    /// Stops counting on the shell that stands by: it may be busy for long.
+    pub fn tell_dispatcher(&mut self) {
+        if self.owes_doorbell() {
+            self.owes_doorbell = false;
+            self.session().ring_doorbell();
+        }
+    }
+
+    /// Whether the request has left the session that it began in.
+    pub fn has_moved(&self) -> bool {
+        self.moves > 0
+    }
+
+    /// Whether the session has closed over a request that no shell took, and never will.
+    pub fn is_stranded(&self, endpoint: &Endpoint) -> bool {
+        let gate = endpoint.session().gate();
+        self.posted && (endpoint.has_hung_up() || gate.load().retired) && gate.withdraw()
+    }
+
+    /// Posts the request again, in a new session. This is how it rides out a restart.
+    pub fn move_on(&mut self, endpoint: &mut Endpoint, deadline: Option<Duration>) -> Result<()> {
+        self.moves += 1;
+        if self.moves > MOST_MOVES {
+            return Err(unanswered());
+        }
+        let (route, session) = self.held.as_mut().expect("held until dropped");
+        *session = Session::open(self.client.socket(), route, endpoint.options(), deadline)?;
+        endpoint.move_to(session.memory.clone());
+        (self.posted, self.owes_doorbell) = (false, false);
+        self.post(endpoint, deadline).map(drop)
+    }
+
+    /// Ends the session with the conversation: a queued request never runs, and a TP is told.
+    pub fn give_up(&mut self) {
+        let memory = &self.session().memory;
+        memory.gate().fail(ErrorKind::Abended);
+        let _ = memory.bell(Side::Tp).ring();
+        socket::hang_up(self.socket());
+    }
+}
+
+impl Drop for Caller {
+    fn drop(&mut self) {
+        if let Some((route, session)) = self.held.take()
+            && session.memory.raw().is_mapped()
+            && !session.memory.gate().load().retired
+        {
+            self.client.keep(route, session);
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! Finds the scheduler's socket, and exchanges control messages on it.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use multitrans_os::{clock, socket};
+use multitrans_protocol::control::{self, Hello, MOST_HELLO, MOST_REPLY, PREFIX_SIZE};
+use multitrans_protocol::operator::Command;
+use rustix::event::{PollFd, PollFlags};
+use serde::de::DeserializeOwned;
+
+use crate::{Error, ErrorKind, Result};
+
+/// `MULTITRANS_SOCKET`; else this user's own scheduler, if there is one; else the system's.
+pub fn default_socket() -> PathBuf {
+    if let Some(path) = std::env::var_os(control::SOCKET_VARIABLE).filter(|path| !path.is_empty()) {
+        return path.into();
+    }
+    let uid = rustix::process::geteuid().as_raw();
+    let private = control::private_socket(uid);
+    // Anyone can make a directory in /tmp, and wait there for our requests.
+    let ours = |path: &Path| {
+        path.symlink_metadata()
+            .is_ok_and(|entry| entry.uid() == uid)
+    };
+    if ours(&private) && private.parent().is_some_and(ours) {
+        private
+    } else {
+        control::SYSTEM_SOCKET.into()
+    }
+}
+
+/// Runs an operator's command. The command's documentation says what `T` is.
+pub fn operate<T: DeserializeOwned>(socket: &Path, command: Command) -> Result<T> {
+    Ok(greet(socket, &Hello::Operate(command), None)?.answer)
+}
+
+/// A connection that the scheduler has accepted.
+#[derive(Debug)]
+pub struct Greeted<T> {
+    /// The connection, in blocking mode.
+    pub stream: UnixStream,
+    /// What the scheduler said.
+    pub answer: T,
+    /// What came with the answer.
+    pub descriptors: Vec<OwnedFd>,
+}
+
+/// Connects, says `hello`, and reads the `Result<T>` that answers it. `deadline` is on the
+/// monotonic clock.
+pub fn greet<T: DeserializeOwned>(
+    path: &Path,
+    hello: &Hello,
+    deadline: Option<Duration>,
+) -> Result<Greeted<T>> {
+    let frame = control::encode(hello);
+    if frame.len() > MOST_HELLO {
+        return Err(
+            ErrorKind::Parameter.because(format!("names may take {MOST_HELLO} bytes in all"))
+        );
+    }
+    let stream = UnixStream::connect(path).map_err(|error| {
+        ErrorKind::Unreachable.because(format!(
+            "{}: {error}; start `multitrans serve`, or name its socket in {}",
+            path.display(),
+            control::SOCKET_VARIABLE
+        ))
+    })?;
+    // A scheduler that refuses at once may have closed already, and its answer is still there.
+    let _ = socket::send_waiting(&stream, &frame);
+    let mut descriptors = Vec::new();
+    let mut prefix = [0; PREFIX_SIZE];
+    fill(&stream, &mut prefix, &mut descriptors, deadline)?;
+    let mut body = vec![0; control::body_length(prefix, MOST_REPLY)?];
+    fill(&stream, &mut body, &mut descriptors, deadline)?;
+    let answer = control::decode_body::<Result<T>>(&body)??;
+    Ok(Greeted {
+        stream,
+        answer,
+        descriptors,
+    })
+}
+
+/// The scheduler closed the connection before it answered, as one that is stopping does.
+pub(crate) fn unanswered() -> Error {
+    ErrorKind::Unreachable.because("it closed the connection without an answer")
+}
+
+fn fill(
+    stream: &UnixStream,
+    mut buffer: &mut [u8],
+    descriptors: &mut Vec<OwnedFd>,
+    deadline: Option<Duration>,
+) -> Result<()> {
+    while !buffer.is_empty() {
+        match socket::receive(stream, buffer, descriptors) {
+            Ok(0) => return Err(unanswered()),
+            Ok(length) => buffer = &mut buffer[length..],
+            Err(error) if error.kind() == io::ErrorKind::ConnectionReset => {
+                return Err(unanswered());
+            }
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                let left = time_left(deadline, "the scheduler did not answer")?;
+                socket::poll(&mut [PollFd::new(stream, PollFlags::IN)], left)?;
+            }
+            Err(error) => return Err(error.into()),
+        }
+    }
+    Ok(())
+}
+
+pub(crate) fn deadline_after(timeout: Option<Duration>) -> Option<Duration> {
+    clock::now().checked_add(timeout?)
+}
+
+pub(crate) fn time_left(deadline: Option<Duration>, what: &str) -> Result<Option<Duration>> {
+    let left = deadline.map(|deadline| deadline.saturating_sub(clock::now()));
+    if left == Some(Duration::ZERO) {
+        return Err(ErrorKind::TimedOut.because(format!("{what} before the deadline")));
+    }
+    Ok(left)
+}

@@ -1,0 +1,221 @@
+//! Runs the state machine's calls: tells the partner of their effects, and waits when they block.
+
+use std::cell::RefCell;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+use multitrans_os::socket;
+use multitrans_protocol::endpoint::Endpoint;
+use multitrans_protocol::patience::Patience;
+use multitrans_protocol::session::Side;
+use rustix::event::{PollFd, PollFlags};
+
+use super::{Conversation, Role};
+use crate::connection::time_left;
+use crate::{Error, ErrorKind, Result, State};
+
+/// How long a request waits for the shell that stands by, before the dispatcher looks for another.
+const STANDBY_GRACE: Duration = Duration::from_millis(1);
+
+thread_local! {
+    static PATIENCE: RefCell<Patience> = RefCell::default();
+}
+
+pub(crate) fn wait_actively(mut ready: impl FnMut() -> bool) -> bool {
+    PATIENCE
+        .try_with(|patience| patience.borrow_mut().wait(&mut ready))
+        .unwrap_or(false)
+}
+
+impl Conversation {
+    /// In non-blocking mode, a call that can't finish fails with [`ErrorKind::WouldBlock`]. Then
+    /// use [`Self::wait`] or [`Self::arm`], and make the same call again.
+    ///
+    /// One thing still blocks: if the scheduler closes the session before a shell has taken the
+    /// request, the call that notices connects again.
+    pub fn set_nonblocking(&mut self, nonblocking: bool) {
+        self.nonblocking = nonblocking;
+    }
+
+    /// After `WouldBlock`, waits until the call is worth repeating, a signal arrives or `timeout`
+    /// passes. It may return sooner.
+    pub fn wait(&mut self, timeout: Option<Duration>) -> Result<()> {
+        let bell = self.endpoint.session().bell(self.side());
+        if self.closed || wait_actively(|| bell.mark() != self.mark) {
+            return Ok(());
+        }
+        let left = self.time_left()?;
+        let pause = match &mut self.role {
+            Role::Caller(caller) => caller.owes_doorbell().then_some(STANDBY_GRACE),
+            Role::Tp(serving) => serving.note_waiting(),
+        };
+        if self.arm_bell() {
+            let timeout = [timeout, left, pause].into_iter().flatten().min();
+            let mut descriptors = [PollFd::from_borrowed_fd(self.as_fd(), PollFlags::IN)];
+            socket::poll(&mut descriptors, timeout)?;
+            if !descriptors[0].revents().is_empty() {
+                self.absorb_wakes();
+            }
+        }
+        self.tell_dispatcher();
+        Ok(())
+    }
+
+    /// After `WouldBlock`, for an event loop. True: wait until [`AsFd::as_fd`] is readable, or for
+    /// [`Self::time_left`], then repeat the call. False: repeat it now.
+    ///
+    /// Ask for the descriptor afresh each time: it changes if the request moves to a new session.
+    pub fn arm(&mut self) -> Result<bool> {
+        if self.closed || self.endpoint.has_hung_up() {
+            return Ok(false);
+        }
+        self.time_left()?;
+        self.tell_dispatcher();
+        self.absorb_wakes();
+        Ok(!self.endpoint.has_hung_up() && self.arm_bell())
+    }
+
+    /// The time until the deadline. Past it, this abends the conversation and fails.
+    pub fn time_left(&mut self) -> Result<Option<Duration>> {
+        time_left(self.deadline, "the partner did not answer").inspect_err(|_| {
+            self.end_abnormally(ErrorKind::TimedOut, "the partner's deadline passed", 0)
+        })
+    }
+
+    fn arm_bell(&self) -> bool {
+        self.endpoint.session().bell(self.side()).arm(self.mark)
+    }
+
+    fn absorb_wakes(&mut self) {
+        if !socket::absorb_wakes(self.as_fd()) {
+            self.endpoint.note_hang_up();
+        }
+    }
+
+    fn tell_dispatcher(&mut self) {
+        if let Role::Caller(caller) = &mut self.role {
+            caller.tell_dispatcher();
+        }
+    }
+
+    fn side(&self) -> Side {
+        match self.role {
+            Role::Caller(_) => Side::Caller,
+            Role::Tp(_) => Side::Tp,
+        }
+    }
+
+    pub(super) fn run<T>(&mut self, call: impl FnMut(&mut Endpoint) -> Result<T>) -> Result<T> {
+        if self.nonblocking {
+            self.attempt(call)
+        } else {
+            self.run_blocking(call)
+        }
+    }
+
+    pub(super) fn run_blocking<T>(
+        &mut self,
+        mut call: impl FnMut(&mut Endpoint) -> Result<T>,
+    ) -> Result<T> {
+        loop {
+            match self.attempt(&mut call) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => self.wait(None)?,
+                result => return result,
+            }
+        }
+    }
+
+    fn attempt<T>(&mut self, mut call: impl FnMut(&mut Endpoint) -> Result<T>) -> Result<T> {
+        if !self.endpoint.session().raw().is_mapped() {
+            return Err(
+                ErrorKind::State.because("a forked child can't use its parent's conversation")
+            );
+        }
+        loop {
+            self.mark = self.endpoint.session().bell(self.side()).mark();
+            let result = call(&mut self.endpoint);
+            let blocked = matches!(&result, Err(error) if error.kind() == ErrorKind::WouldBlock);
+            if self.state() == State::Reset {
+                self.close(result.as_ref().err().map(Error::kind));
+                return result;
+            }
+            let moved = self.pass_on_news(blocked);
+            if !moved.inspect_err(|error| self.end_abnormally(error.kind(), "", 0))? {
+                return result;
+            }
+        }
+    }
+
+    /// Returns true if a blocked request has moved to a new session, and its call is to be repeated.
+    fn pass_on_news(&mut self, blocked: bool) -> Result<bool> {
+        let news = self.endpoint.take_news();
+        match &mut self.role {
+            Role::Tp(serving) if !blocked => serving.note_progress(),
+            Role::Tp(_) => {}
+            Role::Caller(caller) => {
+                if news && caller.post(&mut self.endpoint, self.deadline)? {
+                    if !blocked {
+                        caller.tell_dispatcher();
+                    }
+                    return Ok(blocked && caller.has_moved());
+                }
+                if blocked && caller.is_stranded(&self.endpoint) {
+                    caller.move_on(&mut self.endpoint, self.deadline)?;
+                    return Ok(true);
+                }
+            }
+        }
+        if news {
+            self.ring_partner();
+        }
+        Ok(false)
+    }
+
+    fn ring_partner(&self) {
+        if self.endpoint.session().bell(self.side().partner()).ring() {
+            socket::wake(self.as_fd());
+        }
+    }
+
+    pub(super) fn end_abnormally(&mut self, why: ErrorKind, reason: &str, exit_status: u8) {
+        if !self.closed && self.endpoint.session().raw().is_mapped() {
+            self.endpoint.abend(reason, exit_status);
+            if let Role::Caller(caller) = &mut self.role {
+                caller.give_up();
+            }
+            self.close(Some(why));
+        }
+    }
+
+    /// Runs once, when the state becomes `Reset`.
+    fn close(&mut self, error: Option<ErrorKind>) {
+        if std::mem::replace(&mut self.closed, true) {
+            return;
+        }
+        let fault = error.filter(|&kind| kind != ErrorKind::Deallocated);
+        let news = self.endpoint.take_news();
+        match &mut self.role {
+            Role::Caller(caller)
+                if fault == Some(ErrorKind::Protocol) || self.endpoint.has_hung_up() =>
+            {
+                caller.give_up()
+            }
+            Role::Caller(_) if news => self.ring_partner(),
+            Role::Caller(_) => {}
+            Role::Tp(serving) => {
+                serving.hand_back(fault, self.endpoint.traffic);
+                self.ring_partner();
+            }
+        }
+    }
+}
+
+impl AsFd for Conversation {
+    /// See [`Conversation::arm`]. Only wait on it: never read, write or close it.
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        match &self.role {
+            Role::Caller(caller) => caller.socket(),
+            Role::Tp(serving) => serving.session.socket.as_fd(),
+        }
+    }
+}

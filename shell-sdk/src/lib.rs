@@ -1,0 +1,63 @@
+//! Write and call multitrans transaction programs (TPs). Synchronous, with no runtime.
+//!
+//! A request and its reply take one line:
+//!
+//! ```no_run
+//! let reply = multitrans_sdk::call("GREET", b"hello")?;
+//! # Ok::<(), multitrans_sdk::Error>(())
+//! ```
+//!
+//! A complete shell, which serves each request as the Unix user who sent it:
+//!
+//! ```no_run
+//! use multitrans_sdk::Shell;
+//!
+//! fn main() -> multitrans_sdk::Result<()> {
+//!     let shell = Shell::start()?;
+//!     let banner = std::fs::read("/etc/motd")?; // once, under the generic ID
+//!     shell.serve(|transaction| {
+//!         let name = String::from_utf8(transaction.receive_all()?)?;
+//!         let file = std::fs::read(name)?; // as the caller, from the caller's home
+//!         Ok(transaction.reply(&[&banner[..], &file].concat())?)
+//!     })
+//! }
+//! ```
+//!
+//! [`Shell::get_transaction`] is the long form, with events; [`Client`] and [`Conversation`] hold
+//! the rest of the conversation verbs.
+#![forbid(unsafe_code)]
+#![warn(missing_docs)]
+
+mod caller;
+mod client;
+pub mod connection;
+mod conversation;
+mod events;
+mod intake;
+mod persona;
+mod reporter;
+mod shell;
+
+use std::sync::LazyLock;
+
+pub use client::{Allocate, Client};
+pub use conversation::{Conversation, MOST_MESSAGE};
+pub use events::Token;
+pub use multitrans_os::identity::User;
+pub use multitrans_protocol::control::{Principal, Target};
+pub use multitrans_protocol::endpoint::{ErrorDirection, Piece, Received};
+pub use multitrans_protocol::link::Schedule;
+pub use multitrans_protocol::session::Options;
+pub use multitrans_protocol::state::{State, Status};
+pub use multitrans_protocol::text::printable;
+pub use multitrans_protocol::{Error, ErrorKind, Result};
+pub use shell::{Outcome, Shell, Transaction};
+
+/// Sends one request to `tp` and returns its reply, through [`Client::shared`].
+///
+/// Inside a conversation, the request is made as that conversation's caller.
+pub fn call(tp: &str, request: &[u8]) -> Result<Vec<u8>> {
+    Client::shared().call(tp, request)
+}
+
+static SHARED_CLIENT: LazyLock<Client> = LazyLock::new(Client::new);

@@ -1,0 +1,145 @@
+//! Makes the process one user or another: ids, environment, working directory and umask.
+
+use std::ffi::CString;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use multitrans_os::environment::{Environment, UserVariables};
+use multitrans_os::{identity, spawn};
+use multitrans_protocol::link::Briefing;
+use rustix::fs::{Mode, OFlags};
+
+use crate::User;
+
+/// One user, with all that a switch to them needs worked out beforehand.
+#[derive(Debug)]
+pub struct Persona {
+    pub user: User,
+    variables: UserVariables,
+    directories: Vec<CString>,
+}
+
+/// The process's identity, and the way back to the shell's own.
+#[derive(Debug)]
+pub struct Wardrobe {
+    environment: Environment,
+    working_directory: Option<PathBuf>,
+    umask: Mode,
+    own: Arc<Persona>,
+    own_directory: OwnedFd,
+    own_umask: Mode,
+    switches: bool,
+    worn: Arc<Persona>,
+    /// Whether the surroundings are still the shell's own.
+    at_home: bool,
+}
+
+impl Wardrobe {
+    /// Takes the environment, working directory and umask as they are now for the shell's own.
+    pub fn new(briefing: &Briefing) -> io::Result<Self> {
+        let mut environment = Environment::capture();
+        let user = briefing.own_user.clone();
+        let own = Arc::new(Persona {
+            variables: environment.prepare(&user),
+            user,
+            directories: Vec::new(),
+        });
+        let umask = Mode::from_raw_mode(briefing.umask);
+        let own_umask = rustix::process::umask(umask);
+        rustix::process::umask(own_umask);
+        Ok(Self {
+            environment,
+            working_directory: briefing.working_directory.clone(),
+            umask,
+            own_directory: rustix::fs::open(".", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?,
+            own_umask,
+            switches: briefing.switches,
+            worn: own.clone(),
+            own,
+            at_home: true,
+        })
+    }
+
+    pub fn own(&self) -> &Arc<Persona> {
+        &self.own
+    }
+
+    pub fn worn(&self) -> &Arc<Persona> {
+        &self.worn
+    }
+
+    pub fn prepare(&mut self, user: User) -> Arc<Persona> {
+        let directories = match &self.working_directory {
+            Some(directory) => vec![directory.as_path()],
+            None => vec![user.home.as_path(), Path::new("/")],
+        };
+        let directories = directories
+            .into_iter()
+            .filter(|directory| directory.is_absolute());
+        let directories = directories
+            .filter_map(|path| CString::new(path.as_os_str().as_bytes()).ok())
+            .collect();
+        Arc::new(Persona {
+            variables: self.environment.prepare(&user),
+            user,
+            directories,
+        })
+    }
+
+    /// Changes the ids. If that fails the process is nobody in particular, so it ends.
+    pub fn wear(&mut self, persona: &Arc<Persona>) {
+        if Arc::ptr_eq(&self.worn, persona) {
+            return;
+        }
+        let (from, to) = (&self.worn.user, &persona.user);
+        let switched = match self.switches {
+            true => identity::switch(from, to),
+            false if from.uid == to.uid => Ok(()),
+            false => Err(io::ErrorKind::PermissionDenied.into()),
+        };
+        if let Err(error) = switched {
+            eprintln!(
+                "cannot switch from uid {} to uid {}: {error}",
+                from.uid, to.uid
+            );
+            std::process::abort();
+        }
+        self.worn = persona.clone();
+    }
+
+    /// Gives the user who is worn fresh surroundings. The directory is entered with their rights.
+    pub fn settle_in(&mut self) -> io::Result<()> {
+        if Arc::ptr_eq(&self.worn, &self.own) {
+            return self.restore_own();
+        }
+        self.at_home = false;
+        self.environment.reset(&self.worn.variables);
+        rustix::process::umask(self.umask);
+        Ok(spawn::enter_first(&self.worn.directories)?)
+    }
+
+    /// Marks the surroundings as a conversation's, which may change them.
+    pub fn expect_changes(&mut self) {
+        self.at_home = false;
+    }
+
+    /// Returns to the shell's own identity and surroundings.
+    pub fn go_home(&mut self) -> io::Result<()> {
+        self.wear(&self.own.clone());
+        self.restore_own()
+    }
+
+    fn restore_own(&mut self) -> io::Result<()> {
+        if !self.at_home {
+            self.environment.reset(&self.own.variables);
+            rustix::process::umask(self.own_umask);
+            rustix::process::fchdir(&self.own_directory)
+                .or_else(|_| rustix::process::chdir("/"))?;
+            self.at_home = true;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,144 @@
+//! What a shell tells the dispatcher.
+
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use multitrans_os::{clock, socket};
+use multitrans_protocol::gate::Standby;
+use multitrans_protocol::link::{Reading, Report, ShellLink, nanoseconds};
+
+use crate::ErrorKind;
+use crate::intake::Attached;
+
+/// How long a shell waits for its caller before it says so.
+const SILENCE: Duration = Duration::from_millis(100);
+/// The pause while the dispatcher catches up with a full ring.
+const BACKLOG_PAUSE: Duration = Duration::from_micros(200);
+
+/// The shell's end of its link.
+#[derive(Debug)]
+pub struct Reporter {
+    pub link: ShellLink,
+    pub socket: OwnedFd,
+    /// The pipe behind stdout and stderr.
+    output: OwnedFd,
+    cpu_reported: Duration,
+    started: u64,
+}
+
+#[derive(Clone, Debug)]
+pub struct SharedReporter(Arc<Mutex<Reporter>>);
+
+impl SharedReporter {
+    pub fn new(link: ShellLink, socket: OwnedFd, output: OwnedFd) -> Self {
+        Self(Arc::new(Mutex::new(Reporter {
+            link,
+            socket,
+            output,
+            cpu_reported: Duration::ZERO,
+            started: 0,
+        })))
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, Reporter> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Reporter {
+    pub fn report(&mut self, report: Report) {
+        self.started += u64::from(matches!(report, Report::Started { .. }));
+        let filling_up = loop {
+            match self.link.send(&report) {
+                Ok(filling_up) => break filling_up,
+                Err(_) => {
+                    socket::wake(&self.socket);
+                    std::thread::sleep(BACKLOG_PAUSE);
+                }
+            }
+        };
+        let awaited = match report {
+            // Another report follows these, or nothing is decided by them.
+            Report::Ended { .. } | Report::Overhead(_) => false,
+            _ => self.link.peer_bell().ring(),
+        };
+        if awaited || filling_up || matches!(report, Report::PassedOn(_)) {
+            socket::wake(&self.socket);
+        }
+    }
+
+    /// Whether the dispatcher lets the shell take one more request without an offer.
+    pub fn may_follow_on(&self) -> bool {
+        self.started < self.link.allowance()
+    }
+
+    pub fn take_reading(&mut self) -> Reading {
+        let used = clock::cpu_used();
+        let cpu = nanoseconds(used.saturating_sub(std::mem::replace(&mut self.cpu_reported, used)));
+        let unread = || rustix::io::ioctl_fionread(&self.output).unwrap_or(0);
+        loop {
+            match self.link.output_written(unread) {
+                Some(output) => return Reading { cpu, output },
+                None => std::thread::yield_now(),
+            }
+        }
+    }
+}
+
+/// The shell's hold on the conversation that it serves.
+#[derive(Debug)]
+pub struct Serving {
+    pub session: Arc<Attached>,
+    reporter: SharedReporter,
+    waiting_since: Option<Duration>,
+    reported_silence: bool,
+}
+
+impl Serving {
+    pub fn new(session: Arc<Attached>, reporter: SharedReporter) -> Self {
+        Self {
+            session,
+            reporter,
+            waiting_since: None,
+            reported_silence: false,
+        }
+    }
+
+    /// Called before each sleep. Returns how long to sleep at most before calling it again.
+    pub fn note_waiting(&mut self) -> Option<Duration> {
+        if self.reported_silence {
+            return None;
+        }
+        let now = clock::now();
+        let left = SILENCE.checked_sub(now - *self.waiting_since.get_or_insert(now));
+        if left.is_none() {
+            self.reported_silence = true;
+            self.reporter.lock().report(Report::Silent);
+        }
+        left
+    }
+
+    pub fn note_progress(&mut self) {
+        self.waiting_since = None;
+        if std::mem::take(&mut self.reported_silence) {
+            self.reporter.lock().report(Report::Resumed);
+        }
+    }
+
+    /// After this the session is the caller's again, and the shell writes nothing more to it.
+    pub fn hand_back(&self, fault: Option<ErrorKind>, (bytes_out, bytes_in): (u64, u64)) {
+        let mut reporter = self.reporter.lock();
+        reporter.report(Report::Ended {
+            fault,
+            bytes_in,
+            bytes_out,
+        });
+        let standby = if reporter.may_follow_on() {
+            Standby::Awake
+        } else {
+            Standby::None
+        };
+        self.session.memory.gate().end(fault, standby);
+    }
+}

@@ -1,0 +1,430 @@
+//! The long-lived process of a TP: Get_Transaction and Return_Transaction.
+
+use std::ops::{Deref, DerefMut};
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use multitrans_os::spawn::{LIFELINE_DESCRIPTOR, LINK_DESCRIPTOR};
+use multitrans_os::{capabilities, clock, inherited, socket};
+use multitrans_protocol::control;
+use multitrans_protocol::link::{
+    Briefing, MOST_PACKET, Report, SHELL_VARIABLE, ShellLink, nanoseconds,
+};
+
+use crate::connection::deadline_after;
+use crate::events::Events;
+use crate::intake::{Attached, Candidate, Intake};
+use crate::persona::Wardrobe;
+use crate::reporter::{Reporter, Serving, SharedReporter};
+use crate::{Conversation, ErrorKind, Result, Schedule, Token, User};
+
+/// How long [`Shell::get_transaction`] waits before it reports that there is no work.
+const NO_WORK_AFTER: Duration = Duration::from_secs(300);
+/// What the process uses during a longer sleep is billed to the generic ID, not to the next caller.
+const BRIEF_SLEEP: Duration = Duration::from_millis(10);
+
+/// What a shell's wait for work ended with.
+#[derive(Debug)]
+#[must_use]
+pub enum Outcome<'shell> {
+    /// A request. The process now runs as its caller.
+    Request(Transaction<'shell>),
+    /// A watched descriptor is readable, or a watched signal came. The generic ID is in force.
+    Event(Token),
+    /// Nothing came in time. The generic ID is in force, and the shell may ask again.
+    NoWork,
+    /// The shell is to clean up and exit. The generic ID is in force.
+    MustEnd,
+}
+
+/// [`Outcome`] without its borrow.
+enum Found {
+    Request,
+    Event(Token),
+    NoWork,
+    MustEnd,
+}
+
+/// A TP's link to the scheduler that started it. The same code runs under every schedule type.
+///
+/// ```no_run
+/// use multitrans_sdk::{Outcome, Shell};
+///
+/// let mut shell = Shell::start()?;
+/// let hang_up = shell.watch_signal(1)?;
+/// let mut motd = std::fs::read("/etc/motd")?;
+/// loop {
+///     match shell.get_transaction()? {
+///         Outcome::Request(mut transaction) => {
+///             // A caller that goes away is no reason for the shell to end.
+///             let _ = transaction.receive_all().and_then(|_| transaction.reply(&motd));
+///         }
+///         Outcome::Event(token) if token == hang_up => motd = std::fs::read("/etc/motd")?,
+///         Outcome::Event(_) | Outcome::NoWork => {}
+///         Outcome::MustEnd => break,
+///     }
+/// }
+/// # Ok::<(), multitrans_sdk::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct Shell {
+    briefing: Briefing,
+    reporter: SharedReporter,
+    intake: Intake,
+    /// Made by the first wait for work, so that it holds what start-up has set.
+    wardrobe: Option<Wardrobe>,
+    events: Option<Events>,
+    /// After an event a waiting request comes first, so that neither starves the other.
+    event_came_last: bool,
+    current: Option<(Arc<Attached>, Conversation)>,
+}
+
+impl Shell {
+    /// Takes over the link to the scheduler. Call it first: programs that a multi-trans shell
+    /// starts before this inherit its power to switch identity.
+    pub fn start() -> Result<Self> {
+        let not_scheduled = || {
+            ErrorKind::NotScheduled.because(
+                "a multitrans scheduler must start it, and it makes one shell; name it as the `program` of a profile",
+            )
+        };
+        std::env::var_os(SHELL_VARIABLE).ok_or_else(not_scheduled)?;
+        let link = inherited::take(LINK_DESCRIPTOR).map_err(|_| not_scheduled())?;
+        let (mut packet, mut descriptors) = (vec![0; MOST_PACKET], Vec::new());
+        let length =
+            socket::receive(&link, &mut packet, &mut descriptors).map_err(|_| not_scheduled())?;
+        let briefing: Briefing = control::decode(&packet[..length])?;
+        let [memory, output] =
+            <[OwnedFd; 2]>::try_from(descriptors).map_err(|_| not_scheduled())?;
+        // It must stay open for as long as the process lives.
+        std::mem::forget(inherited::take(LIFELINE_DESCRIPTOR)?);
+        if briefing.switches {
+            capabilities::confine_to_this_process()?;
+        }
+        Ok(Self {
+            briefing,
+            reporter: SharedReporter::new(ShellLink::map(memory.as_fd())?, link, output),
+            intake: Intake::new(),
+            wardrobe: None,
+            events: None,
+            event_came_last: false,
+            current: None,
+        })
+    }
+
+    /// The name of the TP that this shell serves.
+    pub fn tp(&self) -> &str {
+        &self.briefing.tp
+    }
+
+    /// How the profile shares this program's processes among callers.
+    pub fn schedule(&self) -> Schedule {
+        self.briefing.schedule
+    }
+
+    /// Who the shell is outside conversations: the generic ID, or under `standard` and
+    /// `per-user` the caller.
+    pub fn own_user(&self) -> &User {
+        &self.briefing.own_user
+    }
+
+    /// Has [`Outcome::Event`] reported for as long as `descriptor` is readable. Closing the
+    /// descriptor ends that.
+    pub fn watch_descriptor(&mut self, descriptor: impl AsFd) -> Result<Token> {
+        Ok(self.events()?.watch_descriptor(descriptor.as_fd())?)
+    }
+
+    /// Undoes [`Self::watch_descriptor`].
+    pub fn unwatch_descriptor(&mut self, descriptor: impl AsFd) -> Result<()> {
+        Ok(self.events()?.unwatch_descriptor(descriptor.as_fd())?)
+    }
+
+    /// Has [`Outcome::Event`] reported after `signal`, in place of the signal's default action.
+    /// A caller can send it too, during their own conversation.
+    pub fn watch_signal(&mut self, signal: i32) -> Result<Token> {
+        Ok(self.events()?.watch_signal(signal)?)
+    }
+
+    fn events(&mut self) -> Result<&mut Events> {
+        let events = self.events.take().map_or_else(Events::new, Ok)?;
+        Ok(self.events.insert(events))
+    }
+
+    /// Abends a conversation left open, and waits up to five minutes for work.
+    ///
+    /// With a request, every thread takes on the caller's uid, gid and groups, until the next call
+    /// of this or of [`Self::return_transaction`]. The environment becomes what it was at the
+    /// first call, with the caller's `HOME`, `USER`, `LOGNAME` and `SHELL`; the umask becomes the
+    /// profile's; and the working directory the profile's, else the caller's home, else `/`.
+    pub fn get_transaction(&mut self) -> Result<Outcome<'_>> {
+        self.get_transaction_within(NO_WORK_AFTER)
+    }
+
+    /// Like [`Self::get_transaction`], with another wait.
+    pub fn get_transaction_within(&mut self, timeout: Duration) -> Result<Outcome<'_>> {
+        let found = self.find_work(false, timeout)?;
+        Ok(self.outcome(found))
+    }
+
+    /// Like [`Self::get_transaction`], but the request is served under the generic ID, and billed
+    /// to it.
+    pub fn accept(&mut self) -> Result<Outcome<'_>> {
+        self.accept_within(NO_WORK_AFTER)
+    }
+
+    /// Like [`Self::accept`], with another wait.
+    pub fn accept_within(&mut self, timeout: Duration) -> Result<Outcome<'_>> {
+        let found = self.find_work(true, timeout)?;
+        Ok(self.outcome(found))
+    }
+
+    /// Abends a conversation left open, and returns to the generic ID, which pays from here on.
+    pub fn return_transaction(&mut self) -> Result<()> {
+        if self.finish(false) {
+            self.intake.stand_down(&mut self.reporter.lock());
+        }
+        Ok(self.wardrobe.as_mut().map_or(Ok(()), Wardrobe::go_home)?)
+    }
+
+    /// The request that the last wait for work brought, until the next wait or return.
+    pub fn transaction(&mut self) -> Option<Transaction<'_>> {
+        self.current.is_some().then_some(Transaction(self))
+    }
+
+    /// Runs `handler` on each request, until the shell must end. An error abends that
+    /// conversation, and its text goes to the caller. A conversation left with the turn is ended.
+    pub fn serve(
+        mut self,
+        mut handler: impl FnMut(&mut Transaction<'_>) -> Result<(), Box<dyn std::error::Error>>,
+    ) -> Result<()> {
+        loop {
+            match self.get_transaction()? {
+                Outcome::Request(mut transaction) => {
+                    let mut result = handler(&mut transaction);
+                    if result.is_ok() && transaction.state().has_turn() {
+                        result = transaction.deallocate().map_err(Into::into);
+                    }
+                    if let Err(error) = result {
+                        transaction.abend(&error.to_string());
+                    }
+                }
+                Outcome::Event(_) | Outcome::NoWork => {}
+                Outcome::MustEnd => return Ok(()),
+            }
+        }
+    }
+
+    fn outcome(&mut self, found: Found) -> Outcome<'_> {
+        match found {
+            Found::Request => Outcome::Request(Transaction(self)),
+            Found::Event(token) => Outcome::Event(token),
+            Found::NoWork => Outcome::NoWork,
+            Found::MustEnd => Outcome::MustEnd,
+        }
+    }
+
+    /// Closes the bill of the current transaction. Returns false if there was none.
+    fn finish(&mut self, ready: bool) -> bool {
+        let Some((_, mut conversation)) = self.current.take() else {
+            return false;
+        };
+        conversation.abend("the TP left the conversation open");
+        let mut reporter = self.reporter.lock();
+        if reporter.link.is_mapped() {
+            let reading = reporter.take_reading();
+            reporter.report(Report::Finished {
+                at: nanoseconds(clock::now()),
+                reading,
+                ready,
+            });
+        }
+        reporter.link.is_mapped()
+    }
+
+    fn find_work(&mut self, generic: bool, timeout: Duration) -> Result<Found> {
+        let was_serving = self.finish(true);
+        let shared = self.reporter.clone();
+        let mut reporter = shared.lock();
+        if !reporter.link.is_mapped() {
+            return Err(ErrorKind::State.because("a forked child can't use its parent's shell"));
+        }
+        if !was_serving {
+            report_overhead(&mut reporter);
+            reporter.report(Report::Ready);
+        }
+        let mut wardrobe = self
+            .wardrobe
+            .take()
+            .map_or_else(|| Wardrobe::new(&self.briefing), Ok)?;
+        let found = self.wait(&mut reporter, &mut wardrobe, generic, timeout);
+        let wardrobe = self.wardrobe.insert(wardrobe);
+        if !matches!(found, Ok(Found::Request)) {
+            self.intake.stand_down(&mut reporter);
+            reporter.report(Report::Away);
+            wardrobe.go_home()?;
+            return found;
+        }
+        drop(reporter);
+        match wardrobe.settle_in() {
+            Ok(()) => {
+                wardrobe.expect_changes();
+                found
+            }
+            Err(error) => {
+                Transaction(self).abend(&format!(
+                    "can't enter the profile's working_directory: {error}"
+                ));
+                self.return_transaction()?;
+                Ok(Found::NoWork)
+            }
+        }
+    }
+
+    fn wait(
+        &mut self,
+        reporter: &mut Reporter,
+        wardrobe: &mut Wardrobe,
+        generic: bool,
+        timeout: Duration,
+    ) -> Result<Found> {
+        let mut deadline = None;
+        loop {
+            let requests_first = std::mem::take(&mut self.event_came_last);
+            if !requests_first
+                && let Some(token) = self
+                    .events
+                    .as_mut()
+                    .map(Events::next)
+                    .transpose()?
+                    .flatten()
+            {
+                self.event_came_last = true;
+                return Ok(Found::Event(token));
+            }
+            while let Some(candidate) = self.intake.next(reporter, wardrobe)? {
+                if self.begin(candidate, reporter, wardrobe, generic) {
+                    return Ok(Found::Request);
+                }
+            }
+            if self.intake.must_end {
+                return Ok(Found::MustEnd);
+            }
+            if requests_first || self.intake.wait_actively(reporter) {
+                continue;
+            }
+            let before = clock::now();
+            let deadline = *deadline.get_or_insert_with(|| deadline_after(Some(timeout)));
+            let left = deadline.map(|deadline| deadline.saturating_sub(before));
+            if left == Some(Duration::ZERO) {
+                return Ok(Found::NoWork);
+            }
+            // A caller may signal the shell for as long as it runs as them.
+            wardrobe.go_home()?;
+            self.intake
+                .sleep(reporter, self.events.as_ref().map(Events::as_fd), left)?;
+            if clock::now() - before > BRIEF_SLEEP {
+                report_overhead(reporter);
+            }
+        }
+    }
+
+    fn begin(
+        &mut self,
+        candidate: Candidate,
+        reporter: &mut Reporter,
+        wardrobe: &mut Wardrobe,
+        generic: bool,
+    ) -> bool {
+        // The switch comes first: the last caller can signal us until then, and must not be able
+        // to kill a request that is already someone else's.
+        let persona = candidate.session.persona.as_ref().filter(|_| !generic);
+        wardrobe.wear(&persona.unwrap_or(wardrobe.own()).clone());
+        if !self.intake.take(&candidate, reporter) {
+            return false;
+        }
+        let Candidate {
+            session, follow_on, ..
+        } = candidate;
+        reporter.report(Report::Started {
+            session: session.id,
+            at: nanoseconds(clock::now()),
+            follow_on,
+            generic,
+        });
+        let conversation =
+            Conversation::for_tp(Serving::new(session.clone(), self.reporter.clone()));
+        self.current = Some((session, conversation));
+        true
+    }
+}
+
+fn report_overhead(reporter: &mut Reporter) {
+    let reading = reporter.take_reading();
+    reporter.report(Report::Overhead(reading));
+}
+
+impl Drop for Shell {
+    /// What the program does after this is clean-up, under the generic ID.
+    fn drop(&mut self) {
+        if self.reporter.lock().link.is_mapped() {
+            if let Some(mut transaction) = self.transaction().filter(|_| std::thread::panicking()) {
+                transaction.abend("the TP panicked; see `multitrans logs`");
+            }
+            let _ = self.return_transaction();
+        }
+    }
+}
+
+/// A request in hand. It dereferences to its [`Conversation`].
+#[derive(Debug)]
+pub struct Transaction<'shell>(&'shell mut Shell);
+
+impl Transaction<'_> {
+    /// Who sent the request, as the scheduler authenticated them. `None` if it has no user.
+    pub fn user(&self) -> Option<&User> {
+        let (session, _) = self.0.current.as_ref()?;
+        session.persona.as_ref().map(|persona| &persona.user)
+    }
+
+    /// Runs `work` with the ids of the generic ID, on every thread, and then takes the caller's
+    /// again. The conversation stays open, and its caller still pays.
+    pub fn as_generic<T>(&mut self, work: impl FnOnce() -> T) -> T {
+        struct Back<'a>(&'a mut Wardrobe, Arc<crate::persona::Persona>);
+        impl Drop for Back<'_> {
+            fn drop(&mut self) {
+                self.0.wear(&self.1);
+            }
+        }
+
+        let wardrobe = self.0.wardrobe.as_mut().expect("made before any request");
+        let (worn, own) = (wardrobe.worn().clone(), wardrobe.own().clone());
+        let back = Back(wardrobe, worn);
+        back.0.wear(&own);
+        work()
+    }
+}
+
+impl Deref for Transaction<'_> {
+    type Target = Conversation;
+
+    fn deref(&self) -> &Conversation {
+        &self
+            .0
+            .current
+            .as_ref()
+            .expect("a transaction has a conversation")
+            .1
+    }
+}
+
+impl DerefMut for Transaction<'_> {
+    fn deref_mut(&mut self) -> &mut Conversation {
+        &mut self
+            .0
+            .current
+            .as_mut()
+            .expect("a transaction has a conversation")
+            .1
+    }
+}
