@@ -8,6 +8,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::value::keywords;
+use crate::{QueueSettings, Resource};
 
 /// The contents of `multitrans.toml`, with defaults filled in and paths made absolute.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -37,6 +38,8 @@ pub struct Config {
     pub classes: BTreeMap<String, Class>,
     /// Side information, keyed by upper-case destination name.
     pub destinations: BTreeMap<String, Destination>,
+    pub queue: QueueSettings,
+    pub resources: BTreeMap<String, Resource>,
 }
 
 /// A budget of processes, and the queue in front of it.
@@ -91,6 +94,8 @@ impl Default for Config {
             log_format: LogFormat::Text,
             classes: BTreeMap::from([(Self::DEFAULT_CLASS.into(), Class::default())]),
             destinations: BTreeMap::new(),
+            queue: QueueSettings::default(),
+            resources: BTreeMap::new(),
         }
     }
 }

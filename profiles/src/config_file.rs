@@ -9,7 +9,7 @@ use crate::document::Table;
 use crate::value::{
     Parsed, Value, account_name, duration, keyword, label, list, number, path, text, tp_name, wrong,
 };
-use crate::{Class, Config, Destination, fold_name};
+use crate::{Class, Config, Destination, Trust, fold_name, queue, resource};
 
 /// `sun_path`, less its closing NUL.
 const MAX_SOCKET_PATH: usize = 107;
@@ -20,7 +20,7 @@ const MAX_SESSIONS: u32 = 1_000_000;
 const MAX_ID: u32 = u32::MAX - 1;
 
 /// Reads the main file, which lies in the directory `base`.
-pub(crate) fn read(file: &mut Table<'_>, base: &Path) -> Config {
+pub(crate) fn read(file: &mut Table<'_>, base: &Path, trust: Trust) -> Config {
     let mut config = Config {
         profile_dir: base.join("profiles"),
         ..Config::default()
@@ -50,6 +50,10 @@ pub(crate) fn read(file: &mut Table<'_>, base: &Path) -> Config {
         .classes
         .extend(file.named_tables("class", label, class));
     config.destinations = file.named_tables("destination", destination_name, destination);
+    config.queue = file.table("queue", queue::settings);
+    config.resources = file.named_tables("resource", resource::name, |table| {
+        resource::resource(table, base, trust)
+    });
     config
 }
 

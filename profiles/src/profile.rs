@@ -8,6 +8,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::value::keywords;
+use crate::{QueuePolicy, Transactions};
 
 /// One profile file, with defaults filled in and paths made absolute.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -47,6 +48,8 @@ pub struct Profile {
     pub keep_log: KeepLog,
     pub limits: Limits,
     pub recycle: Recycle,
+    pub queue: QueuePolicy,
+    pub transactions: Transactions,
 }
 
 /// Whom a profile is for. The narrowest level that fits a caller wins.
@@ -149,6 +152,8 @@ impl Default for Profile {
             keep_log: KeepLog::Error,
             limits: Limits::default(),
             recycle: Recycle::default(),
+            queue: QueuePolicy::default(),
+            transactions: Transactions::default(),
         }
     }
 }

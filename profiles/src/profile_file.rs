@@ -8,7 +8,10 @@ use crate::value::{
     Parsed, Value, account_name, closest, duration, flag, keyword, label, list, number, path, size,
     text, tp_name, umask, wrong,
 };
-use crate::{Config, Io, Level, Limits, Profile, Recycle, Schedule, Trust, fold_name, program};
+use crate::{
+    Config, Io, Level, Limits, Profile, Recycle, Schedule, Trust, fold_name, program, queue,
+    resource,
+};
 
 const EVERYONE: &str = "*";
 
@@ -65,6 +68,11 @@ pub(crate) fn read(
     file.set(&mut profile.keep_log, "keep_log", keyword);
     profile.limits = file.table("limits", limits);
     profile.recycle = file.table("recycle", recycle);
+    profile.queue = file.table("queue", |table| queue::policy(table, &profile.level));
+    profile.transactions = file.table("transaction", |table| {
+        resource::transactions(table, config, profile.schedule)
+    });
+    resource::read_retries(file, &mut profile.transactions);
     profile.environment = file.map("environment", variable_name, text);
 
     reject_contradictions(file, &profile);

@@ -36,7 +36,7 @@ pub fn load(config_file: &Path, trust: Trust) -> Result<Settings, Vec<Problem>> 
     let source = read(&config_file, trust)?;
     let (config, directory_is_named) = source.check(|file| {
         (
-            config_file::read(file, source.directory()),
+            config_file::read(file, source.directory(), trust),
             file.has("profile_dir"),
         )
     })?;
