@@ -13,3 +13,4 @@ pub mod pam;
 pub mod shared_memory;
 pub mod socket;
 pub mod spawn;
+pub mod xa_switch;

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::link::SessionId;
+use crate::link::{Secret, SessionId};
 use crate::operator::Command;
 use crate::{ErrorKind, Result, VERSION};
 
@@ -60,6 +60,9 @@ pub enum Hello {
     },
     /// Answered by `Result<T>`, where the command says what `T` is.
     Operate(Command),
+    /// Answered by `Result<()>`. After that the socket carries the calls of [`crate::syncpoint`].
+    /// A shell shows its secret, to run global transactions.
+    Queue { shell: Option<Secret> },
 }
 
 /// Comes with two descriptors: the session's memory, and the dispatcher's doorbell, on which the

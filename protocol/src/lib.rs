@@ -15,6 +15,7 @@ pub mod patience;
 mod ring;
 pub mod session;
 pub mod state;
+pub mod syncpoint;
 pub mod text;
 
 pub use error::{Error, ErrorKind, Result};

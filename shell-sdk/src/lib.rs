@@ -24,7 +24,8 @@
 //! ```
 //!
 //! [`Shell::get_transaction`] is the long form, with events; [`Client`] and [`Conversation`] hold
-//! the rest of the conversation verbs.
+//! the rest of the conversation verbs. [`queue`] has durable requests, and [`syncpoint`] global
+//! transactions.
 #![forbid(unsafe_code)]
 #![warn(missing_docs)]
 
@@ -35,8 +36,10 @@ mod conversation;
 mod events;
 mod intake;
 mod persona;
+pub mod queue;
 mod reporter;
 mod shell;
+pub mod syncpoint;
 
 use std::sync::LazyLock;
 

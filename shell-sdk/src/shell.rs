@@ -129,6 +129,10 @@ impl Shell {
         &self.briefing.own_user
     }
 
+    pub(crate) fn secret(&self) -> multitrans_protocol::link::Secret {
+        self.briefing.secret
+    }
+
     /// Has [`Outcome::Event`] reported for as long as `descriptor` is readable. Closing the
     /// descriptor ends that.
     pub fn watch_descriptor(&mut self, descriptor: impl AsFd) -> Result<Token> {

@@ -1,0 +1,228 @@
+//! The calls of the queue service. Each is one frame, and is answered by one.
+
+use std::io::{self, Read};
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::commit::Report;
+use super::{Contents, Filter, MAX_DATA, Receipt, RequestId, RequestInfo, ResourceSpec, Xid};
+
+/// The size of the largest frame, in bytes.
+pub const MAX_FRAME: usize = MAX_DATA + (1 << 20);
+/// The service ends a wait after this long, so that it notices a caller who has left.
+pub const MAX_WAIT: Duration = Duration::from_secs(5);
+
+/// Answered by a `Result<Answer, Error>`.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub struct Call {
+    /// Whom root, a trusted account or a multi-trans shell acts for.
+    pub user: Option<String>,
+    pub command: Command,
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub enum Command {
+    Operate(Scope, Operation),
+    /// The request's state and reply, once it has ended or the wait is over.
+    Get {
+        id: RequestId,
+        wait: Duration,
+    },
+    /// The request's state and data.
+    Inspect(RequestId),
+    List {
+        filter: Filter,
+        after: RequestId,
+    },
+    Retry(Filter),
+    Purge(Filter),
+    /// Answered by `Chunk`s, and then by `Done`.
+    Backup,
+
+    /// The resources that the shell's profile names.
+    Resources,
+    /// Begins a global transaction for the conversation with this tag.
+    Begin {
+        tag: u128,
+    },
+    /// Commits the queue's part and records the decision, in one forced write.
+    Decide {
+        prepared: Vec<PreparedBranch>,
+        #[serde(with = "serde_bytes")]
+        reply: Option<Vec<u8>>,
+    },
+    /// Ends the global transaction. It is the one call without an answer.
+    Finish(Report),
+
+    Xa(XaCall),
+    InDoubt,
+    Settle {
+        name: String,
+        settlement: Settlement,
+    },
+}
+
+/// What an operation is part of. It is said each time, so that the work of a lost transaction
+/// can never commit on its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Scope {
+    Alone,
+    Transaction,
+    XaBranch,
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub enum Operation {
+    Put {
+        tp: String,
+        key: Option<String>,
+        #[serde(with = "serde_bytes")]
+        data: Vec<u8>,
+    },
+    Cancel(RequestId),
+    Take {
+        tp: String,
+        wait: Duration,
+    },
+    Complete {
+        id: RequestId,
+        #[serde(with = "serde_bytes")]
+        reply: Vec<u8>,
+    },
+    Fail {
+        id: RequestId,
+        reason: String,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PreparedBranch {
+    pub resource: String,
+    pub server: String,
+    pub receipt: Option<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum XaCall {
+    Start(Xid, XaStart),
+    End(Xid, XaEnd),
+    Prepare(Xid),
+    Commit { xid: Xid, one_phase: bool },
+    Rollback(Xid),
+    Forget(Xid),
+    Recover,
+}
+
+/// TMNOFLAGS, TMJOIN and TMRESUME.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum XaStart {
+    New,
+    Join,
+    Resume,
+}
+
+/// TMSUCCESS, TMFAIL and TMSUSPEND.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum XaEnd {
+    Success,
+    Fail,
+    Suspend,
+}
+
+/// What an operator does with something in doubt.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Settlement {
+    Commit,
+    Rollback,
+    Forget,
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub enum Answer {
+    Done,
+    Put(Receipt),
+    Request(Contents),
+    /// There was nothing to take, or nothing to prepare.
+    Nothing,
+    /// `next` is where the listing goes on.
+    Page {
+        requests: Vec<RequestInfo>,
+        next: Option<RequestId>,
+    },
+    Count(u64),
+    Chunk(#[serde(with = "serde_bytes")] Vec<u8>),
+    Resources(Vec<ResourceSpec>),
+    /// `request` is the durable request that a commit consumes.
+    Begun {
+        transaction: String,
+        request: Option<RequestId>,
+        timeout: Duration,
+    },
+    Xids(Vec<Xid>),
+    InDoubt(Vec<InDoubt>),
+}
+
+/// One line of `multitrans xa list`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct InDoubt {
+    /// What to call it when settling it.
+    pub name: String,
+    pub kind: InDoubtKind,
+    pub state: String,
+    pub since_ms: u64,
+    pub detail: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum InDoubtKind {
+    /// The queue's branch of someone else's transaction.
+    Branch,
+    /// A transaction that the scheduler manages.
+    Transaction,
+}
+
+/// Sends a little-endian length and then the value.
+pub fn write_frame(
+    send: impl FnOnce(&[u8]) -> io::Result<()>,
+    value: &impl Serialize,
+) -> io::Result<()> {
+    let mut frame = Vec::with_capacity(256);
+    frame.extend([0; 4]);
+    let mut frame = postcard::to_extend(value, frame).map_err(io::Error::other)?;
+    let length = checked_length(frame.len() - 4)?;
+    frame[..4].copy_from_slice(&length.to_le_bytes());
+    send(&frame)
+}
+
+pub fn read_frame<T: DeserializeOwned>(reader: &mut impl Read) -> io::Result<T> {
+    let length = read_length(reader)?;
+    read_body(reader, length)
+}
+
+pub fn read_length(reader: &mut impl Read) -> io::Result<u32> {
+    let mut header = [0; 4];
+    reader.read_exact(&mut header)?;
+    checked_length(u32::from_le_bytes(header) as usize)
+}
+
+/// Memory grows with the bytes that arrive, not with the length that the peer claims.
+pub fn read_body<T: DeserializeOwned>(reader: &mut impl Read, length: u32) -> io::Result<T> {
+    let mut body = Vec::with_capacity(length.min(64 << 10) as usize);
+    if reader.take(length.into()).read_to_end(&mut body)? < length as usize {
+        return Err(io::ErrorKind::UnexpectedEof.into());
+    }
+    postcard::from_bytes(&body).map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))
+}
+
+fn checked_length(length: usize) -> io::Result<u32> {
+    if length > MAX_FRAME {
+        return Err(io::Error::new(
+            io::ErrorKind::InvalidData,
+            "the message is too large",
+        ));
+    }
+    Ok(length as u32)
+}

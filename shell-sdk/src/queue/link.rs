@@ -1,0 +1,153 @@
+//! A connection to the scheduler's queue service.
+
+use std::io::{self, BufReader};
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+
+use multitrans_os::fork::Birthplace;
+use multitrans_protocol::control::Hello;
+use multitrans_protocol::link::Secret;
+use multitrans_protocol::syncpoint::{Answer, Call, Command, read_frame, write_frame};
+use rustix::net::SendFlags;
+
+use super::{Error, ErrorKind, Result};
+use crate::connection::greet;
+
+#[derive(Debug)]
+pub(crate) struct Link {
+    socket: PathBuf,
+    /// Set for a shell's own link, whose rights don't follow the effective uid.
+    secret: Option<Secret>,
+    pub user: Option<String>,
+    open: Option<Open>,
+    /// Tells a scheduler that restarts from one that was never there.
+    pub has_connected: bool,
+}
+
+#[derive(Debug)]
+struct Open {
+    stream: BufReader<UnixStream>,
+    uid: u32,
+    birthplace: Birthplace,
+}
+
+impl Link {
+    pub fn new(socket: PathBuf, secret: Option<Secret>) -> Self {
+        // A shell's working directory changes with every caller.
+        let socket = std::path::absolute(&socket).unwrap_or(socket);
+        Self {
+            socket,
+            secret,
+            user: None,
+            open: None,
+            has_connected: false,
+        }
+    }
+
+    pub fn call(&mut self, command: Command) -> Result<Answer> {
+        let harmless = matches!(
+            command,
+            Command::Get { .. }
+                | Command::Inspect(_)
+                | Command::List { .. }
+                | Command::InDoubt
+                | Command::Backup
+                | Command::Resources
+                | Command::Begin { .. }
+        );
+        self.send(command)?;
+        self.receive().unwrap_or_else(|| {
+            Err(match harmless {
+                true => ErrorKind::Unavailable.because("the scheduler went away; try again"),
+                false => ErrorKind::OutcomeUnknown.because(
+                    "the scheduler went away, and the call may or may not have taken effect",
+                ),
+            })
+        })
+    }
+
+    pub fn send(&mut self, command: Command) -> Result<()> {
+        let call = Call {
+            user: self.user.clone(),
+            command,
+        };
+        // A frame that did not go out whole has had no effect, so a new connection may carry it.
+        if self.is_open() && self.write(&call).is_ok() {
+            return Ok(());
+        }
+        self.connect()?;
+        self.write(&call).map_err(|error| match error.kind() {
+            io::ErrorKind::InvalidData => ErrorKind::Limit.because(error.to_string()),
+            // A service that turns a connection away leaves its reason.
+            _ => self.receive().and_then(Result::err).unwrap_or_else(|| {
+                ErrorKind::Unavailable.because(format!("the scheduler went away: {error}"))
+            }),
+        })
+    }
+
+    /// `None` if the connection is lost.
+    pub fn receive(&mut self) -> Option<Result<Answer>> {
+        let answer = read_frame(&mut self.open.as_mut()?.stream);
+        answer.inspect_err(|_| self.close()).ok()
+    }
+
+    /// False once the connection would speak for another process or user than the present one.
+    pub fn is_open(&self) -> bool {
+        let is_ours =
+            |open: &Open| self.secret.is_some() || open.uid == rustix::process::geteuid().as_raw();
+        self.open
+            .as_ref()
+            .is_some_and(|open| open.birthplace.is_here() && is_ours(open))
+    }
+
+    pub fn connect(&mut self) -> Result<()> {
+        self.close();
+        let uid = rustix::process::geteuid().as_raw();
+        let greeted = greet::<()>(&self.socket, &Hello::Queue { shell: self.secret }, None)?;
+        self.open = Some(Open {
+            stream: BufReader::new(greeted.stream),
+            uid,
+            birthplace: Birthplace::here(),
+        });
+        self.has_connected = true;
+        Ok(())
+    }
+
+    pub fn close(&mut self) {
+        self.open = None;
+    }
+
+    fn write(&self, call: &Call) -> io::Result<()> {
+        let stream = self
+            .open
+            .as_ref()
+            .ok_or(io::ErrorKind::NotConnected)?
+            .stream
+            .get_ref();
+        let send = |mut frame: &[u8]| {
+            while !frame.is_empty() {
+                let sent = rustix::io::retry_on_intr(|| {
+                    rustix::net::send(stream, frame, SendFlags::NOSIGNAL)
+                })?;
+                frame = &frame[sent..];
+            }
+            Ok(())
+        };
+        write_frame(send, call)
+    }
+}
+
+/// Takes what a command is answered with out of its [`Answer`].
+macro_rules! unpack {
+    ($answer:expr, $($pattern:pat => $value:expr),+ $(,)?) => {
+        match $answer {
+            $($pattern => Ok($value),)+
+            _ => Err($crate::queue::link::out_of_step()),
+        }
+    };
+}
+pub(crate) use unpack;
+
+pub(crate) fn out_of_step() -> Error {
+    ErrorKind::OutcomeUnknown.because("the scheduler's answer does not fit the call; use the same release of multitrans on both sides")
+}

@@ -1,0 +1,217 @@
+//! Durable requests: put one now, and get its reply whenever it has run.
+//!
+//! ```no_run
+//! use multitrans_sdk::queue::Queue;
+//!
+//! let mut queue = Queue::new();
+//! let receipt = queue.put_once("ORDERS", "order-1742", b"2 reams of paper")?; // on disk
+//! let reply = queue.wait(receipt.id, None)?;
+//! # Ok::<(), multitrans_sdk::queue::Error>(())
+//! ```
+
+pub(crate) mod link;
+mod operating;
+mod xa;
+
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use multitrans_protocol::syncpoint::{Answer, Command, MAX_WAIT, Operation, Scope, check_size};
+pub use multitrans_protocol::syncpoint::{
+    Contents, Error, ErrorKind, Filter, InDoubt, InDoubtKind, MAX_DATA, MAX_KEY, Owner, Receipt,
+    RequestId, RequestInfo, RequestState, Settlement, XaCode, XaEnd, XaStart, Xid,
+};
+
+use self::link::{Link, unpack};
+use crate::connection::default_socket;
+
+/// The result of a call to the queue or the transaction manager.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// How long a wait goes on while the scheduler is away.
+const RESTART_PATIENCE: Duration = Duration::from_secs(60);
+const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
+
+/// A session with the queue. It connects on first use, and again after a restart.
+///
+/// It always acts as the process's effective uid, so in a shell it acts as the current caller.
+#[derive(Debug)]
+pub struct Queue {
+    link: Link,
+    /// The XA branch that operations are part of.
+    branch: Option<Xid>,
+}
+
+impl Default for Queue {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Queue {
+    /// For the scheduler at [`default_socket`].
+    pub fn new() -> Self {
+        Self::at(default_socket())
+    }
+
+    /// For the scheduler that listens on `socket`.
+    pub fn at(socket: impl Into<PathBuf>) -> Self {
+        Self {
+            link: Link::new(socket.into(), None),
+            branch: None,
+        }
+    }
+
+    /// Acts for another user. Only root and trusted accounts may.
+    pub fn for_user(mut self, name: impl Into<String>) -> Self {
+        self.act_for(Some(name.into()));
+        self
+    }
+
+    /// Changes whom the calls from here on are for. `None` is the process's own user.
+    pub fn act_for(&mut self, user: Option<String>) {
+        self.link.user = user;
+    }
+
+    /// Returns once the request is on disk.
+    ///
+    /// After [`ErrorKind::OutcomeUnknown`] a second put may double it. [`Self::put_once`] can't.
+    pub fn put(&mut self, tp: &str, data: &[u8]) -> Result<Receipt> {
+        let scope = self.scope();
+        put(&mut self.link, scope, tp, None, data)
+    }
+
+    /// Like [`Self::put`], but while the user has a request with this key at this TP, waiting or
+    /// ended, it returns that one.
+    pub fn put_once(&mut self, tp: &str, key: &str, data: &[u8]) -> Result<Receipt> {
+        let scope = self.scope();
+        put(&mut self.link, scope, tp, Some(key), data)
+    }
+
+    /// A request's state and, once it is done, its reply.
+    pub fn get(&mut self, id: RequestId) -> Result<Contents> {
+        self.get_within(id, Duration::ZERO)
+    }
+
+    /// Like [`Self::get`], but first waits for the request to end, for up to five seconds.
+    pub fn get_within(&mut self, id: RequestId, wait: Duration) -> Result<Contents> {
+        unpack!(self.link.call(Command::Get { id, wait })?, Answer::Request(request) => request)
+    }
+
+    /// Waits for the reply, also across a restart of the scheduler.
+    ///
+    /// A request that ends without success gives [`ErrorKind::Failed`].
+    pub fn wait(&mut self, id: RequestId, timeout: Option<Duration>) -> Result<Vec<u8>> {
+        let (start, mut away_since) = (Instant::now(), None);
+        loop {
+            let left = time_left(start, timeout);
+            match self.get_within(id, left) {
+                Ok(request) if request.info.state.is_final() || left.is_zero() => {
+                    return reply_of(request);
+                }
+                Ok(_) => away_since = None,
+                Err(error) => {
+                    let patient = self.link.has_connected
+                        && away_since.get_or_insert_with(Instant::now).elapsed() < RESTART_PATIENCE;
+                    if error.kind != ErrorKind::Unavailable || !patient || left.is_zero() {
+                        return Err(error);
+                    }
+                    std::thread::sleep(RECONNECT_PAUSE.min(left));
+                }
+            }
+        }
+    }
+
+    /// Withdraws a request that is still waiting.
+    pub fn cancel(&mut self, id: RequestId) -> Result<()> {
+        self.operate(Operation::Cancel(id)).map(drop)
+    }
+
+    /// Takes the next request of a TP whose profile names this account in `consumers`.
+    ///
+    /// It is this session's until [`Self::complete`] or [`Self::fail`]. In an XA branch, the
+    /// commit completes it if neither was called.
+    pub fn take(&mut self, tp: &str, timeout: Option<Duration>) -> Result<Option<Contents>> {
+        let start = Instant::now();
+        loop {
+            let wait = time_left(start, timeout);
+            let answer = self.operate(Operation::Take {
+                tp: tp.to_owned(),
+                wait,
+            })?;
+            let taken = unpack!(answer, Answer::Request(request) => Some(request), Answer::Nothing => None)?;
+            if taken.is_some() || time_left(start, timeout).is_zero() {
+                return Ok(taken);
+            }
+        }
+    }
+
+    /// Ends a taken request with its reply.
+    pub fn complete(&mut self, id: RequestId, reply: &[u8]) -> Result<()> {
+        check_size(reply)?;
+        self.operate(Operation::Complete {
+            id,
+            reply: reply.to_vec(),
+        })
+        .map(drop)
+    }
+
+    /// Counts a failed attempt at a taken request. The profile says what follows.
+    pub fn fail(&mut self, id: RequestId, reason: &str) -> Result<()> {
+        self.operate(Operation::Fail {
+            id,
+            reason: reason.to_owned(),
+        })
+        .map(drop)
+    }
+
+    fn operate(&mut self, operation: Operation) -> Result<Answer> {
+        self.link.call(Command::Operate(self.scope(), operation))
+    }
+
+    fn scope(&self) -> Scope {
+        if self.branch.is_some() {
+            Scope::XaBranch
+        } else {
+            Scope::Alone
+        }
+    }
+}
+
+pub(crate) fn put(
+    link: &mut Link,
+    scope: Scope,
+    tp: &str,
+    key: Option<&str>,
+    data: &[u8],
+) -> Result<Receipt> {
+    check_size(data)?;
+    let put = Operation::Put {
+        tp: tp.to_owned(),
+        key: key.map(str::to_owned),
+        data: data.to_vec(),
+    };
+    unpack!(link.call(Command::Operate(scope, put))?, Answer::Put(receipt) => receipt)
+}
+
+/// The reply of a request that has ended, or why it has none.
+pub fn reply_of(request: Contents) -> Result<Vec<u8>> {
+    let RequestInfo {
+        id, state, error, ..
+    } = request.info;
+    let reason = error.map(|error| format!(": {error}")).unwrap_or_default();
+    match (state, request.bytes) {
+        (RequestState::Done, Some(reply)) => Ok(reply),
+        (RequestState::Done, None) => Err(ErrorKind::ReplyLost.because(format!(
+            "request {id} has committed, but its reply was lost{reason}"
+        ))),
+        (RequestState::Waiting | RequestState::Held, _) => {
+            Err(ErrorKind::TimedOut.because(format!("request {id} has not ended yet{reason}")))
+        }
+        _ => Err(ErrorKind::Failed.because(format!("request {id} is {state}{reason}"))),
+    }
+}
+
+fn time_left(start: Instant, timeout: Option<Duration>) -> Duration {
+    timeout.map_or(MAX_WAIT, |timeout| timeout.saturating_sub(start.elapsed()))
+}

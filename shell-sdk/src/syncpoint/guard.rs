@@ -1,0 +1,68 @@
+//! An open global transaction, which backs out unless it is committed.
+
+use super::{ResourceManager, Syncpoint};
+use crate::Transaction;
+use crate::queue::{ErrorKind, Receipt, RequestId, Result};
+
+/// Work that commits as a whole. See [`Syncpoint::begin`].
+#[derive(Debug)]
+#[must_use = "dropping it backs it out"]
+pub struct GlobalTransaction<'a, 'shell> {
+    pub(super) syncpoint: &'a mut Syncpoint,
+    pub(super) request: &'a mut Transaction<'shell>,
+}
+
+impl<'shell> GlobalTransaction<'_, 'shell> {
+    /// The warm connection to a resource that the profile names, as part of this transaction.
+    /// Don't commit or roll back on it.
+    pub fn resource<R: ResourceManager + Default>(&mut self, name: &str) -> Result<&mut R> {
+        self.syncpoint.enlist(self.request, name, R::default)
+    }
+
+    /// The conversation, which goes on meanwhile.
+    pub fn conversation(&mut self) -> &mut Transaction<'shell> {
+        self.request
+    }
+
+    /// The durable request that the commit will consume. `None` in a plain conversation.
+    pub fn request_id(&self) -> Option<RequestId> {
+        self.syncpoint.request_id()
+    }
+
+    /// Puts a durable request, as this conversation's user, if the transaction commits.
+    pub fn put(&mut self, tp: &str, data: &[u8]) -> Result<Receipt> {
+        self.syncpoint.put(tp, None, data)
+    }
+
+    /// Like [`Self::put`], with an idempotency key.
+    pub fn put_once(&mut self, tp: &str, key: &str, data: &[u8]) -> Result<Receipt> {
+        self.syncpoint.put(tp, Some(key), data)
+    }
+
+    /// See [`Syncpoint::commit`]. A crash right after it loses a reply that is yet to be sent.
+    pub fn commit(self) -> Result<()> {
+        self.syncpoint.commit(None)
+    }
+
+    /// Commits, and ends the conversation with `reply`. A durable request's reply is part of the
+    /// commit, and so can't be lost.
+    pub fn commit_and_reply(self, reply: &[u8]) -> Result<()> {
+        self.syncpoint.commit(Some(reply))?;
+        self.request.reply(reply).map_err(|error| {
+            ErrorKind::ReplyLost.because(format!(
+                "the transaction has committed, but the reply was not sent: {error}"
+            ))
+        })
+    }
+
+    /// See [`Syncpoint::back_out`].
+    pub fn back_out(self, reason: &str) {
+        self.syncpoint.back_out(reason);
+    }
+}
+
+impl Drop for GlobalTransaction<'_, '_> {
+    fn drop(&mut self) {
+        self.syncpoint.back_out("the transaction was backed out");
+    }
+}

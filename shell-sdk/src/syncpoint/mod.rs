@@ -1,0 +1,368 @@
+//! Global transactions: a TP's database work, its further requests and the consumption of its own
+//! durable request all happen, or none does.
+//!
+//! ```no_run
+//! use multitrans_sdk::Shell;
+//! use multitrans_sdk::syncpoint::Syncpoint;
+//!
+//! let shell = Shell::start()?;
+//! let mut syncpoint = Syncpoint::new(&shell);
+//! shell.serve(|request| {
+//!     let order = request.receive_all()?;
+//!     let mut work = syncpoint.begin(request)?;
+//!     work.put("BILL", &order)?;
+//!     work.put("SHIP", &order)?;
+//!     Ok(work.commit_and_reply(b"accepted")?)
+//! })?;
+//! # Ok::<(), multitrans_sdk::Error>(())
+//! ```
+//!
+//! The crate `multitrans-resources` has PostgreSQL and MariaDB for
+//! [`GlobalTransaction::resource`]. [`XaLibrary`] is any other database with an XA library.
+
+mod guard;
+mod postgres;
+mod xa_library;
+
+use std::any::Any;
+use std::time::{Duration, Instant};
+
+use multitrans_os::fork::Birthplace;
+use multitrans_protocol::syncpoint::commit::{self, Branch, Report};
+use multitrans_protocol::syncpoint::{Answer, Command, Scope, check_size};
+pub use multitrans_protocol::syncpoint::{
+    Fault, FaultKind, ResourceKind, ResourceManager, ResourceSpec, Vote,
+};
+
+pub use self::guard::GlobalTransaction;
+pub use self::postgres::{PostgresDriver, PostgresResource, SqlError, SqlRow};
+pub use self::xa_library::XaLibrary;
+use crate::connection::default_socket;
+use crate::queue::link::{Link, unpack};
+use crate::queue::{self, Error, ErrorKind, Receipt, RequestId, Result, Xid};
+use crate::{Shell, Transaction};
+
+/// The most of a reason that goes to the scheduler, in bytes.
+const MAX_REASON: usize = 2000;
+
+/// A shell's link to the transaction manager, and its warm connections to resources.
+///
+/// Rust programs use [`Self::begin`]. The calls from [`Self::start`] on are the same steps without
+/// a borrow, for other languages.
+pub struct Syncpoint {
+    link: Link,
+    resources: Vec<Warm>,
+    current: Option<Current>,
+    birthplace: Birthplace,
+}
+
+struct Warm {
+    spec: ResourceSpec,
+    manager: Box<dyn ResourceManager>,
+    /// Set while it is connected.
+    server: Option<String>,
+    /// Set while it is part of the current transaction.
+    branch: Option<Xid>,
+}
+
+struct Current {
+    name: String,
+    timeout: Duration,
+    request: Option<RequestId>,
+    has_puts: bool,
+    /// Why it can only be backed out, and whether that is an outage.
+    doomed: Option<(Error, bool)>,
+}
+
+impl Syncpoint {
+    /// Connects to nothing until a transaction needs it.
+    pub fn new(shell: &Shell) -> Self {
+        Self {
+            link: Link::new(default_socket(), Some(shell.secret())),
+            resources: Vec::new(),
+            current: None,
+            birthplace: Birthplace::here(),
+        }
+    }
+
+    /// Begins a transaction for the request in hand. Dropping it backs it out.
+    pub fn begin<'a, 'shell>(
+        &'a mut self,
+        request: &'a mut Transaction<'shell>,
+    ) -> Result<GlobalTransaction<'a, 'shell>> {
+        self.start(request)?;
+        Ok(GlobalTransaction {
+            syncpoint: self,
+            request,
+        })
+    }
+
+    /// Begins a transaction, after backing out any that was left open.
+    pub fn start(&mut self, request: &mut Transaction<'_>) -> Result<()> {
+        self.back_out("the TP left its transaction open");
+        if !self.link.is_open() {
+            request.as_generic(|| self.link.connect())?;
+        }
+        self.link.user = request.user().map(|user| user.name.clone());
+        let begun = self.link.call(Command::Begin {
+            tag: request.options().tag,
+        })?;
+        self.current = Some(
+            unpack!(begun, Answer::Begun { transaction, request, timeout } => {
+                Current { name: transaction, timeout, request, has_puts: false, doomed: None }
+            })?,
+        );
+        Ok(())
+    }
+
+    /// Whether a transaction has been started and not ended.
+    pub fn is_open(&self) -> bool {
+        self.current.is_some()
+    }
+
+    /// The durable request that a commit will consume. `None` in a plain conversation.
+    pub fn request_id(&self) -> Option<RequestId> {
+        self.current.as_ref()?.request
+    }
+
+    /// The resources that the profile names. Their connection strings are secrets.
+    pub fn resources(&mut self) -> Result<Vec<ResourceSpec>> {
+        unpack!(self.link.call(Command::Resources)?, Answer::Resources(resources) => resources)
+    }
+
+    /// Makes a resource part of the transaction, unless it is already. `make` is called the first
+    /// time in the shell's life. After a failure the transaction can only be backed out.
+    ///
+    /// Connections are made under the generic ID, since they outlast the caller.
+    pub fn enlist<R: ResourceManager>(
+        &mut self,
+        request: &mut Transaction<'_>,
+        name: &str,
+        make: impl FnOnce() -> R,
+    ) -> Result<&mut R> {
+        self.current()?;
+        let index = self
+            .join(request, name, make)
+            .inspect_err(|error| self.doom(error))?;
+        let manager: &mut dyn Any = &mut *self.resources[index].manager;
+        manager.downcast_mut().ok_or_else(|| {
+            ErrorKind::Invalid.because(format!(
+                "this shell already uses {name} through another type"
+            ))
+        })
+    }
+
+    /// Puts a durable request, as this conversation's user, if the transaction commits.
+    pub fn put(&mut self, tp: &str, key: Option<&str>, data: &[u8]) -> Result<Receipt> {
+        self.current()?.has_puts = true;
+        let receipt = queue::put(&mut self.link, Scope::Transaction, tp, key, data);
+        receipt.inspect_err(|error| {
+            if matches!(
+                error.kind,
+                ErrorKind::Unavailable | ErrorKind::OutcomeUnknown
+            ) {
+                self.doom(error);
+            }
+        })
+    }
+
+    /// Commits everything, or else backs it out and fails with [`ErrorKind::RolledBack`].
+    ///
+    /// A durable request's `reply` is stored by the same write. [`ErrorKind::Heuristic`] and
+    /// [`ErrorKind::OutcomeUnknown`] are the other failures.
+    pub fn commit(&mut self, reply: Option<&[u8]>) -> Result<()> {
+        let current = self.current()?;
+        let reply = reply.filter(|_| current.request.is_some());
+        let queue_has_work = current.request.is_some() || current.has_puts;
+        let obstacle = current.doomed.as_ref().map(|(error, _)| error.clone());
+        if let Some(error) = obstacle.or(check_size(reply.unwrap_or_default()).err()) {
+            self.back_out(&error.message);
+            return Err(
+                ErrorKind::RolledBack.because(format!("the transaction was backed out: {error}"))
+            );
+        }
+        let report = commit::commit(
+            &mut branches(&mut self.resources),
+            queue_has_work,
+            |prepared| {
+                self.link
+                    .call(Command::Decide {
+                        prepared,
+                        reply: reply.map(<[u8]>::to_vec),
+                    })
+                    .map(drop)
+            },
+        );
+        let result = report.error.clone().map_or(Ok(()), Err);
+        self.finish(report);
+        result
+    }
+
+    /// Undoes the transaction, if one is open. A durable request has then failed for `reason`,
+    /// unless a later transaction of the same conversation commits.
+    pub fn back_out(&mut self, reason: &str) {
+        let Some(current) = self.current.take().filter(|_| self.birthplace.is_here()) else {
+            return;
+        };
+        let (why, outage) = current
+            .doomed
+            .unwrap_or((ErrorKind::RolledBack.because(reason), false));
+        let report = commit::back_out(&mut branches(&mut self.resources), why);
+        self.finish(Report {
+            outage: outage || report.outage,
+            ..report
+        });
+    }
+
+    fn current(&mut self) -> Result<&mut Current> {
+        if !self.birthplace.is_here() {
+            return Err(
+                ErrorKind::WrongState.because("a forked child can't use its parent's transaction")
+            );
+        }
+        self.current
+            .as_mut()
+            .ok_or_else(|| ErrorKind::WrongState.because("no transaction is open"))
+    }
+
+    fn doom(&mut self, error: &Error) {
+        if let Some(current) = &mut self.current {
+            current
+                .doomed
+                .get_or_insert((error.clone(), error.kind == ErrorKind::Unavailable));
+        }
+    }
+
+    fn finish(&mut self, mut report: Report) {
+        self.current = None;
+        for warm in &mut self.resources {
+            warm.branch = None;
+            warm.server
+                .take_if(|_| report.unsettled.contains(&warm.spec.name));
+        }
+        if let Some(Error { message, .. }) = &mut report.error {
+            message.truncate(message.floor_char_boundary(MAX_REASON));
+        }
+        // Without the report the scheduler finds the link closed, and recovery does the rest.
+        let _ = self.link.send(Command::Finish(report));
+    }
+
+    fn spec(&mut self, name: &str) -> Result<ResourceSpec> {
+        self.resources()?
+            .into_iter()
+            .find(|spec| spec.name == name)
+            .ok_or_else(|| {
+                ErrorKind::Invalid.because(format!(
+                    "the profile has no resource {name}; add it to `resources` under [transaction]"
+                ))
+            })
+    }
+
+    fn join<R: ResourceManager>(
+        &mut self,
+        request: &mut Transaction<'_>,
+        name: &str,
+        make: impl FnOnce() -> R,
+    ) -> Result<usize> {
+        let index = match self
+            .resources
+            .iter()
+            .position(|warm| warm.spec.name == name)
+        {
+            Some(index) => index,
+            None => {
+                let spec = self.spec(name)?;
+                self.resources.push(Warm {
+                    spec,
+                    manager: Box::new(make()),
+                    server: None,
+                    branch: None,
+                });
+                self.resources.len() - 1
+            }
+        };
+        let Current {
+            name: transaction,
+            timeout,
+            ..
+        } = self.current()?;
+        let (transaction, timeout) = (transaction.clone(), *timeout);
+        let warm = &mut self.resources[index];
+        // A warm connection may have died while it was idle. That is no attempt yet.
+        if warm.branch.is_some()
+            || (warm.server.is_some() && warm.start(&transaction, timeout).is_ok())
+        {
+            return Ok(index);
+        }
+        let spec = self.spec(name)?;
+        let warm = &mut self.resources[index];
+        warm.spec = spec;
+        let give_up = Instant::now() + timeout;
+        for attempt in 1.. {
+            let connected = request.as_generic(|| warm.manager.connect(&warm.spec));
+            let Err(fault) = connected.and_then(|server| {
+                warm.server = Some(server);
+                warm.start(&transaction, timeout)
+            }) else {
+                break;
+            };
+            warm.server = None;
+            if attempt >= warm.spec.connect_attempts
+                || Instant::now() + warm.spec.connect_interval > give_up
+            {
+                return Err(ErrorKind::Unavailable
+                    .because(format!("the resource {name} is unavailable: {fault}")));
+            }
+            std::thread::sleep(warm.spec.connect_interval);
+        }
+        Ok(index)
+    }
+}
+
+impl Warm {
+    fn start(&mut self, transaction: &str, timeout: Duration) -> Result<(), Fault> {
+        let xid = self
+            .spec
+            .branch_of(transaction)
+            .map_err(|error| FaultKind::Other.because(error.message))?;
+        if let Err(fault) = self.manager.start(&xid, timeout) {
+            self.manager.disconnect();
+            self.server = None;
+            return Err(fault);
+        }
+        self.branch = Some(xid);
+        Ok(())
+    }
+}
+
+fn branches(resources: &mut [Warm]) -> Vec<Branch<'_>> {
+    let enlisted = resources.iter_mut().filter_map(|warm| {
+        Some(Branch {
+            resource: &warm.spec.name,
+            server: warm.server.as_deref()?,
+            xid: warm.branch.clone()?,
+            manager: &mut *warm.manager,
+        })
+    });
+    enlisted.collect()
+}
+
+/// A forked child shares its parent's connections, and must not say goodbye on them.
+impl Drop for Syncpoint {
+    fn drop(&mut self) {
+        self.back_out("the TP ended with its transaction open");
+        if !self.birthplace.is_here() {
+            std::mem::forget(std::mem::take(&mut self.resources));
+        }
+    }
+}
+
+impl std::fmt::Debug for Syncpoint {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let transaction = self.current.as_ref().map(|current| &current.name);
+        formatter
+            .debug_struct("Syncpoint")
+            .field("transaction", &transaction)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,246 @@
+//! PostgreSQL's two-phase commit, over any client library.
+
+use std::collections::HashMap;
+use std::ops::{Deref, DerefMut};
+use std::time::Duration;
+
+use super::{Fault, FaultKind, ResourceKind, ResourceManager, ResourceSpec, Vote};
+use crate::queue::Xid;
+
+/// `DISCARD ALL`, less the prepared statements, which hold no caller's data and keep a client warm.
+const CLEAR_SESSION: &str = "BEGIN; SET SESSION AUTHORIZATION DEFAULT; RESET ALL; CLOSE ALL; UNLISTEN *; \
+    SELECT pg_advisory_unlock_all(); DISCARD TEMP; DISCARD SEQUENCES; COMMIT";
+const ABOUT_SERVER: &str = "SELECT current_setting('max_prepared_transactions'), system_identifier, \
+    current_database(), current_user, (SELECT setting FROM pg_settings WHERE name = 'statement_timeout') \
+    FROM pg_control_system()";
+/// Fails in a transaction that has failed, which PREPARE and COMMIT would roll back in silence.
+const ABOUT_BRANCH: &str = "SELECT pg_catalog.current_setting('multitrans.branch', true), \
+    pg_catalog.pg_current_xact_id_if_assigned(), current_user";
+
+/// A row's values as text. NULL is `None`.
+pub type SqlRow = Vec<Option<String>>;
+
+/// A failed statement or connection.
+#[derive(Clone, Debug)]
+pub struct SqlError {
+    /// The SQLSTATE, if the server sent one.
+    pub state: Option<String>,
+    /// It must not quote the connection string.
+    pub message: String,
+}
+
+/// The little that [`PostgresResource`] needs of a client library.
+pub trait PostgresDriver: Send + 'static {
+    /// Replaces the connection. The library must send no BEGIN or COMMIT of its own.
+    fn connect(&mut self, connection: &str) -> Result<(), SqlError>;
+    /// Closes the connection, if there is one.
+    fn disconnect(&mut self);
+    /// Sends one simple query, which may hold several statements. Only the rows of a single
+    /// statement are looked at.
+    fn query(&mut self, sql: &str) -> Result<Vec<SqlRow>, SqlError>;
+}
+
+/// PostgreSQL 13 or later as a resource. It dereferences to its driver.
+#[derive(Debug, Default)]
+pub struct PostgresResource<D> {
+    driver: D,
+    role: String,
+    /// The server's own limit, which a transaction's time-out may only shorten.
+    statement_timeout_ms: Option<u128>,
+    /// The branches that another role than ours prepared. Only that role can end them.
+    owners: HashMap<Xid, String>,
+}
+
+impl From<SqlError> for Fault {
+    fn from(SqlError { state, message }: SqlError) -> Self {
+        let outage = |state: &str| {
+            ["08", "53", "57P", "58", "25P03"]
+                .iter()
+                .any(|class| state.starts_with(class))
+        };
+        match state.as_deref() {
+            Some("25P02") => {
+                FaultKind::Refused.because("an earlier statement of the transaction failed")
+            }
+            Some(state) if !outage(state) => FaultKind::Refused.because(message),
+            _ => FaultKind::Unreachable.because(message),
+        }
+    }
+}
+
+impl<D: PostgresDriver> PostgresResource<D> {
+    /// Not connected until it is enlisted.
+    pub fn new(driver: D) -> Self {
+        Self {
+            driver,
+            role: String::new(),
+            statement_timeout_ms: None,
+            owners: HashMap::new(),
+        }
+    }
+
+    fn run(&mut self, sql: &str) -> Result<(), Fault> {
+        Ok(self.driver.query(sql).map(drop)?)
+    }
+
+    /// NULL reads as empty.
+    fn row<const N: usize>(&mut self, sql: &str) -> Result<[String; N], Fault> {
+        columns(self.driver.query(sql)?.pop().unwrap_or_default())
+    }
+
+    /// Returns the server's number for the transaction, if it has written anything.
+    fn check_branch(&mut self, xid: &Xid) -> Result<Option<u64>, Fault> {
+        let [branch, number, role] = self.row(ABOUT_BRANCH)?;
+        if branch != xid.to_string() {
+            return Err(FaultKind::Refused.because("the TP ended or reset the database's transaction itself, so its work may have committed alone"));
+        }
+        self.owners.clear();
+        self.note_owner(xid, role);
+        Ok(number.parse().ok())
+    }
+
+    fn note_owner(&mut self, xid: &Xid, owner: String) {
+        if owner != self.role {
+            self.owners.insert(xid.clone(), owner);
+        }
+    }
+
+    fn end_prepared(&mut self, verb: &str, xid: &Xid) -> Result<(), Fault> {
+        let owner = self.owners.remove(xid);
+        if let Some(owner) = &owner {
+            self.run(&format!("SET ROLE \"{}\"", owner.replace('"', "\"\"")))?;
+        }
+        let ended = self.driver.query(&format!("{verb} PREPARED '{xid}'"));
+        if owner.is_some() {
+            // If this fails, so does the next statement.
+            let _ = self.run("RESET ROLE");
+        }
+        ended.map(drop).map_err(|error| {
+            match (error.state.as_deref() == Some("42704"), Fault::from(error)) {
+                (true, fault) => FaultKind::UnknownBranch.because(fault.message),
+                (
+                    _,
+                    Fault {
+                        kind: FaultKind::Refused,
+                        message,
+                    },
+                ) => FaultKind::Other.because(message),
+                (_, outage) => outage,
+            }
+        })
+    }
+}
+
+/// A branch's gid is the text of its XID, which needs no quoting.
+impl<D: PostgresDriver> ResourceManager for PostgresResource<D> {
+    fn connect(&mut self, resource: &ResourceSpec) -> Result<String, Fault> {
+        if resource.kind != ResourceKind::Postgresql {
+            return Err(FaultKind::Other
+                .because(r#"the TP takes it for kind = "postgresql", which it is not"#));
+        }
+        self.driver.connect(&resource.connection)?;
+        let [slots, system, database, role, statement_timeout] = self.row(ABOUT_SERVER)?;
+        if slots == "0" {
+            return Err(FaultKind::Unreachable.because(
+                "PostgreSQL has max_prepared_transactions = 0; set it to at least the number of shells, and restart it",
+            ));
+        }
+        self.role = role;
+        self.statement_timeout_ms = statement_timeout.parse().ok().filter(|limit| *limit > 0);
+        Ok(format!("database {database} of PostgreSQL system {system}"))
+    }
+
+    fn disconnect(&mut self) {
+        self.driver.disconnect();
+    }
+
+    fn start(&mut self, xid: &Xid, timeout: Duration) -> Result<(), Fault> {
+        let idle = timeout.as_millis().clamp(1, i32::MAX as u128);
+        let busy = idle.min(self.statement_timeout_ms.unwrap_or(idle));
+        self.run(&format!(
+            "{CLEAR_SESSION}; BEGIN; SET LOCAL multitrans.branch = '{xid}'; \
+             SET LOCAL statement_timeout = {busy}; SET LOCAL idle_in_transaction_session_timeout = {idle}"
+        ))
+    }
+
+    fn prepare(&mut self, xid: &Xid) -> Result<Vote, Fault> {
+        match self.check_branch(xid)? {
+            None => self.run("COMMIT").map(|()| Vote::ReadOnly),
+            receipt => self
+                .run(&format!("PREPARE TRANSACTION '{xid}'"))
+                .map(|()| Vote::Prepared { receipt }),
+        }
+    }
+
+    fn commit_one_phase(&mut self, xid: &Xid) -> Result<(), Fault> {
+        self.check_branch(xid)?;
+        self.run("COMMIT")
+    }
+
+    fn abort(&mut self, _: &Xid) -> Result<(), Fault> {
+        self.run("ROLLBACK")
+    }
+
+    fn commit(&mut self, xid: &Xid) -> Result<(), Fault> {
+        self.end_prepared("COMMIT", xid)
+    }
+
+    fn rollback(&mut self, xid: &Xid) -> Result<(), Fault> {
+        self.end_prepared("ROLLBACK", xid)
+    }
+
+    fn recover(&mut self) -> Result<Vec<Xid>, Fault> {
+        // A branch can be ended only from its own database.
+        let rows = self.driver.query(
+            "SELECT gid, owner FROM pg_prepared_xacts WHERE database = current_database()",
+        )?;
+        let mut xids = Vec::new();
+        for row in rows {
+            let [gid, owner] = columns(row)?;
+            if let Some(xid) = parse_gid(&gid) {
+                self.note_owner(&xid, owner);
+                xids.push(xid);
+            }
+        }
+        Ok(xids)
+    }
+
+    fn was_rolled_back(&mut self, receipt: u64) -> Result<bool, Fault> {
+        match self
+            .driver
+            .query(&format!("SELECT pg_xact_status('{receipt}')"))
+        {
+            Ok(rows) => Ok(rows == [[Some("aborted".to_owned())]]),
+            // "In the future": the server has been restored to a time before it.
+            Err(error) if error.state.as_deref() == Some("22023") => Ok(true),
+            Err(error) => Err(error.into()),
+        }
+    }
+}
+
+fn columns<const N: usize>(row: SqlRow) -> Result<[String; N], Fault> {
+    let row = <[_; N]>::try_from(row)
+        .map_err(|_| FaultKind::Other.because("PostgreSQL's answer has an unexpected shape"))?;
+    Ok(row.map(Option::unwrap_or_default))
+}
+
+/// Only for gids of our own form.
+fn parse_gid(gid: &str) -> Option<Xid> {
+    let mut parts = gid.split(':');
+    let xid = Xid::new(parts.next()?.parse().ok()?, parts.next()?, parts.next()?).ok()?;
+    (xid.to_string() == gid).then_some(xid)
+}
+
+impl<D> Deref for PostgresResource<D> {
+    type Target = D;
+
+    fn deref(&self) -> &D {
+        &self.driver
+    }
+}
+
+impl<D> DerefMut for PostgresResource<D> {
+    fn deref_mut(&mut self) -> &mut D {
+        &mut self.driver
+    }
+}

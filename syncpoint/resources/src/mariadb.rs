@@ -1,0 +1,220 @@
+//! MariaDB and MySQL, through the `mysql` crate.
+
+use std::ops::{Deref, DerefMut};
+use std::time::Duration;
+
+use multitrans_sdk::queue::Xid;
+use multitrans_sdk::syncpoint::{
+    Fault, FaultKind, ResourceKind, ResourceManager, ResourceSpec, Vote,
+};
+use mysql::prelude::Queryable;
+use mysql::{ChangeUserOpts, Conn, Opts, OptsBuilder};
+
+const XAER_NOTA: u16 = 1397;
+const XA_RBROLLBACK: u16 = 1402;
+/// Disk full, too many connections, shutdown in progress, and a killed connection.
+const OUTAGES: [u16; 4] = [1021, 1040, 1053, 1927];
+/// Wrong state (after a lost deadlock), and the `XA_RB*` answers.
+const REFUSALS: [u16; 5] = [1213, 1399, XA_RBROLLBACK, 1613, 1614];
+
+/// A resource of `kind = "mariadb"` or `"mysql"`. It dereferences to a [`mysql::Conn`].
+///
+/// Unlike in PostgreSQL, a failed statement leaves the earlier ones committable.
+#[derive(Debug, Default)]
+pub struct Mysql {
+    connection: Option<Conn>,
+    used: bool,
+}
+
+impl Mysql {
+    fn connection(&mut self) -> Result<&mut Conn, Fault> {
+        self.connection
+            .as_mut()
+            .ok_or_else(|| FaultKind::Unreachable.because("not connected"))
+    }
+
+    fn xa(&mut self, verb: &str, xid: &Xid, option: &str) -> Result<(), Fault> {
+        let hex = |part: &[u8]| {
+            part.iter()
+                .map(|byte| format!("{byte:02x}"))
+                .collect::<String>()
+        };
+        let sql = format!(
+            "XA {verb} X'{}', X'{}', {} {option}",
+            hex(xid.gtrid()),
+            hex(xid.bqual()),
+            xid.format()
+        );
+        match self.connection()?.query_drop(sql) {
+            // MariaDB says this of a prepared branch that changed nothing, and removes it.
+            Err(mysql::Error::MySqlError(error))
+                if error.code == XA_RBROLLBACK
+                    && option.is_empty()
+                    && ["COMMIT", "ROLLBACK"].contains(&verb) =>
+            {
+                Ok(())
+            }
+            result => result.map_err(describe),
+        }
+    }
+
+    /// No refusal shows that a prepared branch is gone.
+    fn end_prepared(&mut self, verb: &str, xid: &Xid) -> Result<(), Fault> {
+        self.xa(verb, xid, "").map_err(|fault| match fault.kind {
+            FaultKind::Refused => FaultKind::Other.because(fault.message),
+            _ => fault,
+        })
+    }
+}
+
+fn describe(error: mysql::Error) -> Fault {
+    let mysql::Error::MySqlError(error) = error else {
+        return FaultKind::Unreachable.because(error.to_string());
+    };
+    let kind = match error.code {
+        XAER_NOTA => FaultKind::UnknownBranch,
+        code if OUTAGES.contains(&code) => FaultKind::Unreachable,
+        code if REFUSALS.contains(&code) => FaultKind::Refused,
+        _ => FaultKind::Other,
+    };
+    kind.because(error.message)
+}
+
+/// Why a server can lose prepared branches, if it can.
+fn weakness(version: &str, flushes_at_commit: u8) -> Option<String> {
+    let numbers: Vec<u32> = version
+        .split(['.', '-'])
+        .map_while(|number| number.parse().ok())
+        .collect();
+    let oldest = if version.contains("MariaDB") {
+        [10, 5, 2]
+    } else {
+        [8, 0, 30]
+    };
+    if numbers.as_slice() < oldest.as_slice() {
+        Some(format!(
+            "version {version} can lose prepared transactions; use MariaDB 10.5.2 or MySQL 8.0.30 or later"
+        ))
+    } else if ![1, 3].contains(&flushes_at_commit) {
+        Some(
+            "the server can lose prepared transactions; set innodb_flush_log_at_trx_commit = 1"
+                .into(),
+        )
+    } else {
+        None
+    }
+}
+
+impl ResourceManager for Mysql {
+    fn connect(&mut self, resource: &ResourceSpec) -> Result<String, Fault> {
+        if resource.kind != ResourceKind::Mysql {
+            return Err(FaultKind::Other
+                .because(r#"the TP takes it for kind = "mariadb" or "mysql", which it is not"#));
+        }
+        self.disconnect();
+        let options = Opts::from_url(&resource.connection)
+            .map_err(|_| FaultKind::Other.because(crate::MALFORMED))?;
+        let timeout = options
+            .get_tcp_connect_timeout()
+            .unwrap_or(crate::CONNECT_TIMEOUT);
+        // By default the client would move from the address that it was given to a local socket.
+        let options = OptsBuilder::from_opts(options)
+            .tcp_connect_timeout(Some(timeout))
+            .prefer_socket(false);
+        let mut connection = Conn::new(options).map_err(describe)?;
+        let about = connection.query_first(
+            "SELECT @@version, @@innodb_flush_log_at_trx_commit, @@hostname, @@datadir",
+        );
+        let (version, flushes, host, directory): (String, u8, String, String) =
+            about.map_err(describe)?.unwrap_or_default();
+        if let Some(weakness) = weakness(&version, flushes) {
+            return Err(FaultKind::Unreachable.because(weakness));
+        }
+        self.connection = Some(connection);
+        Ok(format!("{directory} on {host}"))
+    }
+
+    fn disconnect(&mut self) {
+        (self.connection, self.used) = (None, false);
+    }
+
+    /// The session holds no prepared branch here: one that might is closed. A reset would lose it.
+    fn start(&mut self, xid: &Xid, _: Duration) -> Result<(), Fault> {
+        if std::mem::replace(&mut self.used, true) {
+            // Unlike a plain reset, this restores the database and the role too.
+            self.connection()?
+                .change_user(ChangeUserOpts::DEFAULT)
+                .map_err(describe)?;
+        }
+        self.xa("START", xid, "")
+    }
+
+    fn prepare(&mut self, xid: &Xid) -> Result<Vote, Fault> {
+        self.xa("END", xid, "")?;
+        self.xa("PREPARE", xid, "")?;
+        Ok(Vote::Prepared { receipt: None })
+    }
+
+    fn commit_one_phase(&mut self, xid: &Xid) -> Result<(), Fault> {
+        self.xa("END", xid, "")?;
+        self.xa("COMMIT", xid, "ONE PHASE")
+    }
+
+    fn abort(&mut self, xid: &Xid) -> Result<(), Fault> {
+        // It fails if the branch has been ended already, or has lost a deadlock.
+        let _ = self.xa("END", xid, "");
+        self.end_prepared("ROLLBACK", xid)
+    }
+
+    fn commit(&mut self, xid: &Xid) -> Result<(), Fault> {
+        self.end_prepared("COMMIT", xid)
+    }
+
+    fn rollback(&mut self, xid: &Xid) -> Result<(), Fault> {
+        self.end_prepared("ROLLBACK", xid)
+    }
+
+    fn recover(&mut self) -> Result<Vec<Xid>, Fault> {
+        let rows: Vec<(i64, usize, usize, Vec<u8>)> =
+            self.connection()?.query("XA RECOVER").map_err(describe)?;
+        let xids = rows.iter().filter_map(|(format, gtrid_length, _, data)| {
+            let (gtrid, bqual) = data.split_at_checked(*gtrid_length)?;
+            Xid::new(*format, gtrid, bqual).ok()
+        });
+        Ok(xids.collect())
+    }
+}
+
+impl Deref for Mysql {
+    type Target = Conn;
+
+    fn deref(&self) -> &Conn {
+        self.connection
+            .as_ref()
+            .expect("an enlisted resource is connected")
+    }
+}
+
+impl DerefMut for Mysql {
+    fn deref_mut(&mut self) -> &mut Conn {
+        self.connection
+            .as_mut()
+            .expect("an enlisted resource is connected")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::weakness;
+
+    #[test]
+    fn servers_that_can_lose_a_prepared_branch_are_refused() {
+        for version in ["10.11.19-MariaDB-0+deb12u1", "8.0.30", "9.6.0"] {
+            assert_eq!(weakness(version, 1), None);
+            assert!(weakness(version, 2).unwrap().contains("innodb_flush"));
+        }
+        for version in ["10.4.34-MariaDB", "8.0.29-21", "5.7.44-log"] {
+            assert!(weakness(version, 1).unwrap().contains("or later"));
+        }
+    }
+}

@@ -1,0 +1,31 @@
+//! The durable queue and the transaction manager.
+//!
+//! ```text
+//! service      a thread for each connection, group commit, deliveries, recovery helpers
+//! engine       all rules: requests, deliveries, transactions, XA branches. No clock, no threads
+//! coordinator  presumed abort, and `recovery`, which applies it to a resource. No I/O
+//! store        rows on disk
+//! ```
+//!
+//! The queue and the commit decisions share one store, so one forced write both consumes a
+//! request and commits its transaction.
+
+mod catalog;
+mod coordinator;
+mod engine;
+mod host;
+mod recovery;
+mod service;
+mod store;
+
+pub use host::{Admitted, Caller, Delivered, Host, Peer};
+pub use service::Service;
+
+/// Bytes from the kernel, for names and tokens that must not repeat or be guessed.
+fn random<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
+    let flags = rustix::rand::GetRandomFlags::empty();
+    rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut bytes, flags))
+        .expect("Linux has had getrandom since 3.17");
+    bytes
+}

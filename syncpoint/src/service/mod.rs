@@ -1,0 +1,207 @@
+//! The engine among threads: connections, deliveries and recovery.
+
+mod accounts;
+mod group_commit;
+mod scanner;
+mod session;
+mod workers;
+
+use std::os::unix::net::UnixStream;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
+use std::{io, thread};
+
+use multitrans_profiles::{Config, Profile};
+use multitrans_protocol::syncpoint::{Error, ErrorKind, Owner};
+
+use self::accounts::Accounts;
+use self::group_commit::{GroupCommit, Opener, Pending};
+use self::session::Session;
+use self::workers::Workers;
+use crate::catalog::Catalog;
+use crate::engine::{Effect, Engine, Job, Outcome};
+use crate::host::{Admitted, Delivered, Host, Peer};
+use crate::store::{self, SqliteStore};
+
+/// The queue and the transaction manager of one scheduler.
+///
+/// Until there is a store, a resource or a connection, it has no thread and no file.
+#[derive(Clone)]
+pub struct Service(Arc<Shared>);
+
+struct Shared {
+    host: Box<dyn Host>,
+    own_uid: u32,
+    core: GroupCommit,
+    workers: Arc<Workers>,
+    accounts: Accounts,
+    awake: AtomicBool,
+    draining: AtomicBool,
+    backup: Mutex<()>,
+}
+
+impl Service {
+    pub fn new<'a>(
+        host: impl Host,
+        config: &Config,
+        profiles: impl IntoIterator<Item = &'a Profile>,
+    ) -> Self {
+        let state_dir = config.state_dir.clone();
+        let open: Opener = Box::new(move || Ok(Box::new(SqliteStore::open(&state_dir)?)));
+        Self(Arc::new(Shared {
+            host: Box::new(host),
+            own_uid: rustix::process::geteuid().as_raw(),
+            core: GroupCommit::new(open, Arc::new(Catalog::new(config, profiles))),
+            workers: Arc::default(),
+            accounts: Accounts::default(),
+            awake: AtomicBool::new(false),
+            draining: AtomicBool::new(false),
+            backup: Mutex::new(()),
+        }))
+    }
+
+    /// Takes up stored requests and recovery, if there can be any. Does not block.
+    pub fn start(&self, config: &Config) -> io::Result<()> {
+        if store::exists(&config.state_dir) || !config.resources.is_empty() {
+            self.wake()
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Applies a changed configuration. Does not block.
+    pub fn reload<'a>(
+        &self,
+        config: &Config,
+        profiles: impl IntoIterator<Item = &'a Profile>,
+    ) -> io::Result<()> {
+        self.0
+            .core
+            .set_catalog(Arc::new(Catalog::new(config, profiles)));
+        if self.0.awake.load(Ordering::SeqCst) {
+            let shared = self.0.clone();
+            self.0.workers.run(move || {
+                shared.tell(|engine| {
+                    engine.configure(shared.core.catalog());
+                    Ok(())
+                })
+            });
+        }
+        self.start(config)
+    }
+
+    /// Serves an authenticated connection, in a thread of its own. Does not block.
+    pub fn accept(&self, stream: UnixStream, peer: Peer) -> io::Result<()> {
+        self.wake()?;
+        Session::spawn(self.0.clone(), stream, peer)
+    }
+
+    /// Starts no more deliveries. Does not block.
+    pub fn stop_delivering(&self) {
+        self.0.draining.store(true, Ordering::SeqCst);
+    }
+
+    /// Waits until the deliveries under way are recorded, so that none runs again after a restart.
+    pub fn drain(&self, timeout: Duration) {
+        self.stop_delivering();
+        let deadline = Instant::now() + timeout;
+        while self.0.awake.load(Ordering::SeqCst)
+            && self
+                .0
+                .call(|engine| Ok(engine.stop_delivering()))
+                .is_ok_and(|running| running > 0)
+            && Instant::now() < deadline
+        {
+            thread::sleep(Duration::from_millis(10));
+        }
+    }
+
+    fn wake(&self) -> io::Result<()> {
+        if self.0.awake.swap(true, Ordering::SeqCst) {
+            return Ok(());
+        }
+        let shared = self.0.clone();
+        let clock = thread::Builder::new()
+            .name("queue-clock".into())
+            .spawn(move || {
+                loop {
+                    shared.tell(|_| Ok(()));
+                    shared.core.await_alarm();
+                }
+            });
+        self.0.awake.store(clock.is_ok(), Ordering::SeqCst);
+        clock.map(drop)
+    }
+}
+
+impl Shared {
+    fn run<T>(self: &Arc<Self>, call: impl FnOnce(&mut Engine) -> Outcome<T>) -> Pending<T> {
+        let (pending, effects) = self.core.run(|engine| {
+            if self.draining.load(Ordering::Relaxed) {
+                engine.stop_delivering();
+            }
+            call(engine)
+        });
+        for effect in effects {
+            let shared = self.clone();
+            match effect {
+                Effect::Deliver(job) => self.workers.run(move || shared.deliver(&job)),
+                Effect::Scan(resource) => {
+                    self.workers.run(move || scanner::scan(&shared, &resource))
+                }
+                Effect::Wake(waiter, ended) => drop(waiter.try_send(ended)),
+            }
+        }
+        pending
+    }
+
+    /// Returns once all that the call did or saw is on disk.
+    fn call<T>(self: &Arc<Self>, call: impl FnOnce(&mut Engine) -> Outcome<T>) -> Result<T, Error> {
+        self.run(call).synced()
+    }
+
+    /// For news that nobody waits on. If the store fails, the next engine starts without it.
+    fn tell(self: &Arc<Self>, call: impl FnOnce(&mut Engine) -> Outcome<()>) {
+        drop(self.run(call));
+    }
+
+    /// Whom the scheduler acts for, to do something as `owner`.
+    fn acting_for<'a>(&self, owner: &'a Owner) -> Option<&'a str> {
+        (owner.uid != self.own_uid).then_some(&owner.name)
+    }
+
+    /// Checks a stored request's submitter as if they called now.
+    fn readmit(&self, owner: &Owner, tp: &str) -> Result<Admitted, Error> {
+        let admitted = self.host.admit(self.own_uid, self.acting_for(owner), tp)?;
+        if admitted.owner != *owner {
+            return Err(ErrorKind::NotAllowed.because(format!(
+                "{} is no longer the account that put this request",
+                owner.name
+            )));
+        }
+        Ok(admitted)
+    }
+
+    fn deliver(self: &Arc<Self>, job: &Job) {
+        let ending = match self.readmit(&job.owner, &job.tp) {
+            Ok(admitted) => {
+                job.profile.get_or_init(|| admitted.profile);
+                self.host
+                    .deliver(self.acting_for(&job.owner), &job.tp, job.token, &job.data)
+            }
+            Err(refusal) if refusal.kind == ErrorKind::NotAllowed => {
+                Delivered::Refused(refusal.message)
+            }
+            Err(refusal) => Delivered::NotRun(refusal.message),
+        };
+        self.tell(|engine| engine.conversation_ended(job.token, ending));
+    }
+}
+
+/// Nothing under these locks is left half-changed by a panic.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex
+        .lock()
+        .unwrap_or_else(|poisoned| poisoned.into_inner())
+}

@@ -1,0 +1,129 @@
+//! Where requests and decisions are kept. A store holds rows, and knows none of the rules.
+
+mod files;
+mod sqlite;
+
+use std::fs::File;
+
+use multitrans_protocol::syncpoint::{Contents, Filter, RequestId, RequestInfo};
+use serde::{Deserialize, Serialize};
+
+pub use files::exists;
+pub use sqlite::SqliteStore;
+
+/// What a request costs its owner beside its data and reply, in bytes.
+const ROW_OVERHEAD: u64 = 256;
+
+#[derive(Debug, thiserror::Error)]
+pub enum StoreError {
+    /// A full disk, a failed sync or a lock: the store may open again later.
+    #[error("the queue's store can't be used: {0}")]
+    Failed(String),
+    /// Only a person can repair this.
+    #[error(
+        "{0}. The queue and recovery have stopped, and no transaction is rolled back; see \"A damaged store\" in docs/durable-requests.md"
+    )]
+    Damaged(String),
+}
+
+pub type Stored<T> = Result<T, StoreError>;
+
+/// A whole request. One without `data` has ended, and expires.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Record {
+    pub info: RequestInfo,
+    /// Tells a repeated put from another one with the same key, once the data is gone.
+    pub digest: u64,
+    #[serde(with = "serde_bytes")]
+    pub data: Option<Vec<u8>>,
+    #[serde(with = "serde_bytes")]
+    pub reply: Option<Vec<u8>>,
+}
+
+impl Record {
+    pub fn footprint(&self) -> u64 {
+        let texts = [&self.info.key, &self.info.error]
+            .into_iter()
+            .flatten()
+            .map(String::len);
+        let blobs = [&self.data, &self.reply]
+            .into_iter()
+            .flatten()
+            .map(Vec::len);
+        ROW_OVERHEAD + texts.chain(blobs).sum::<usize>() as u64
+    }
+}
+
+/// A waiting request's place in line: when it is due, and its id.
+pub type Position = (u64, RequestId);
+
+/// What the engine reads once, when the store is opened.
+#[derive(Debug, Default)]
+pub struct Inventory {
+    /// Random, and made with the store.
+    pub store_id: String,
+    /// Random, and made each time that the store is opened.
+    pub run: String,
+    /// The runs of which the store has every decision.
+    pub complete_runs: Vec<String>,
+    /// Each TP and uid that has a request waiting.
+    pub lanes: Vec<(String, u32)>,
+    /// When the newest waiting request was put.
+    pub newest_ms: u64,
+    /// The footprints of each uid, added up.
+    pub usage: Vec<(u32, u64)>,
+    pub notes: Vec<(String, Vec<u8>)>,
+}
+
+/// Makes a consistent copy, without holding up the store.
+pub type Snapshot = Box<dyn FnOnce() -> Stored<File> + Send>;
+
+/// Changes gather in one transaction until `commit`. After any error the store must be dropped.
+pub trait Store: Send {
+    fn inventory(&mut self) -> Stored<Inventory>;
+
+    /// Returns the first of `count` ids that were never given out.
+    fn reserve_ids(&mut self, count: u64) -> Stored<RequestId>;
+
+    /// Adds or replaces a request.
+    fn write(&mut self, record: &Record) -> Stored<()>;
+
+    fn read(&mut self, id: RequestId) -> Stored<Option<Record>>;
+
+    /// A request and its reply.
+    fn outcome(&mut self, id: RequestId) -> Stored<Option<Contents>>;
+
+    /// Returns the uid that it was charged to, and its footprint.
+    fn remove(&mut self, id: RequestId) -> Stored<Option<(u32, u64)>>;
+
+    fn find_key(&mut self, tp: &str, uid: u32, key: &str) -> Stored<Option<RequestId>>;
+
+    /// The waiting requests behind `after`, in order.
+    fn waiting(
+        &mut self,
+        tp: &str,
+        uid: u32,
+        after: Position,
+        limit: usize,
+    ) -> Stored<Vec<Position>>;
+
+    /// The requests that can expire, oldest first, each with the time at which it ended.
+    fn ended(&mut self, limit: usize) -> Stored<Vec<Position>>;
+
+    /// Searches a bounded stretch of ids above `after`. Returns where to go on, if anywhere.
+    fn page(
+        &mut self,
+        filter: &Filter,
+        after: RequestId,
+    ) -> Stored<(Vec<RequestInfo>, Option<RequestId>)>;
+
+    /// Sets or erases a small named value: a decision, a prepared branch or an incident.
+    fn set_note(&mut self, name: &str, value: Option<&[u8]>) -> Stored<()>;
+
+    fn has_changes(&self) -> bool;
+
+    /// Returns once all changes are on disk.
+    fn commit(&mut self) -> Stored<()>;
+
+    fn snapshot(&self) -> Snapshot;
+}

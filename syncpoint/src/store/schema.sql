@@ -1,0 +1,24 @@
+CREATE TABLE store (id TEXT NOT NULL, next_request INTEGER NOT NULL) STRICT;
+CREATE TABLE runs (number INTEGER PRIMARY KEY, id TEXT NOT NULL) STRICT;
+CREATE TABLE notes (name TEXT PRIMARY KEY, value BLOB NOT NULL) STRICT, WITHOUT ROWID;
+
+-- The blobs come last, so that reading the rest never walks their pages.
+CREATE TABLE requests (
+    id INTEGER PRIMARY KEY,
+    tp TEXT NOT NULL,
+    uid INTEGER NOT NULL,
+    owner TEXT NOT NULL,
+    key TEXT,
+    state TEXT NOT NULL,
+    failures INTEGER NOT NULL,
+    submitted INTEGER NOT NULL,
+    due INTEGER NOT NULL,
+    error TEXT,
+    digest INTEGER NOT NULL,
+    footprint INTEGER NOT NULL,
+    reply BLOB,
+    data BLOB
+) STRICT;
+CREATE INDEX waiting ON requests (tp, uid, due) WHERE state = 'waiting';
+CREATE INDEX ended ON requests (due) WHERE data IS NULL;
+CREATE UNIQUE INDEX keys ON requests (tp, uid, key) WHERE key IS NOT NULL;

@@ -1,0 +1,399 @@
+//! The embedded store: SQLite with a write-ahead log, synced at each commit.
+
+use std::fs::{self, File};
+use std::path::Path;
+
+use multitrans_protocol::syncpoint::{
+    Contents, Filter, Owner, RequestId, RequestInfo, RequestState,
+};
+use rusqlite::config::DbConfig;
+use rusqlite::types::Type;
+use rusqlite::{CachedStatement, Connection, ErrorCode, OptionalExtension, Params, Row, params};
+
+use super::files::Files;
+use super::{Inventory, Position, Record, Snapshot, Store, StoreError, Stored};
+
+/// Covers the schema and the encoding of notes.
+const FORMAT: i64 = 1;
+/// How many rows one page of a listing looks at.
+const PAGE_ROWS: i64 = 2000;
+
+macro_rules! select_info {
+    ($rest:literal) => {
+        concat!(
+            "SELECT id, tp, uid, owner, key, state, failures, submitted, due, error",
+            $rest
+        )
+    };
+}
+
+pub struct SqliteStore {
+    // Closed before the files are unlocked.
+    connection: Connection,
+    files: Files,
+    run: String,
+}
+
+impl From<rusqlite::Error> for StoreError {
+    fn from(error: rusqlite::Error) -> Self {
+        match error.sqlite_error_code() {
+            Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase) | None => {
+                Self::Damaged(format!("the queue's store is damaged ({error})"))
+            }
+            Some(_) => Self::Failed(error.to_string()),
+        }
+    }
+}
+
+impl SqliteStore {
+    /// Opens the store under `state_dir`, or makes one if there never was any.
+    pub fn open(state_dir: &Path) -> Stored<Self> {
+        let files = Files::lock(state_dir)?;
+        let run = format!("{:016x}", u64::from_ne_bytes(crate::random()));
+        let mut store = Self {
+            connection: connect(&files.database)?,
+            files,
+            run,
+        };
+        store.verify()?;
+        store.connection.execute_batch(
+            "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 67108864",
+        )?;
+        // After a failed sync the log may show what the disk lacks. This writes it all again.
+        if store.value::<bool>("PRAGMA wal_checkpoint(TRUNCATE)")? {
+            return Err(StoreError::Failed("another program is reading it".into()));
+        }
+        store.begin_run()?;
+        store.files.mark(&store.run)?;
+        Ok(store)
+    }
+
+    fn verify(&self) -> Stored<()> {
+        let path = self.files.database.display();
+        let format: i64 = self.value("PRAGMA user_version")?;
+        if format != 0 && format != FORMAT {
+            return Err(StoreError::Damaged(format!(
+                "{path} has format {format}, and this version of multitrans reads format {FORMAT}"
+            )));
+        }
+        let finding: String = self.value("PRAGMA quick_check(1)")?;
+        if finding != "ok" {
+            let finding = finding.replace('\n', " ");
+            return Err(StoreError::Damaged(format!(
+                "{path} is damaged ({finding})"
+            )));
+        }
+        let knows = |run| {
+            self.connection
+                .prepare("SELECT 1 FROM runs WHERE id = ?")?
+                .exists([run])
+        };
+        match &self.files.last_run {
+            Some(run) if format == 0 || !knows(run)? => Err(self
+                .files
+                .not_the_last(&format!("{path} lacks its last run"))),
+            _ => Ok(()),
+        }
+    }
+
+    fn begin_run(&mut self) -> Stored<()> {
+        self.connection.execute_batch("BEGIN IMMEDIATE")?;
+        if self.value::<i64>("PRAGMA user_version")? == 0 {
+            self.connection.execute_batch(include_str!("schema.sql"))?;
+            self.connection
+                .pragma_update(None, "user_version", FORMAT)?;
+            let id = format!("{:016x}", u64::from_ne_bytes(crate::random()));
+            self.connection
+                .execute("INSERT INTO store VALUES (?, 1)", [id])?;
+            tracing::info!(path = %self.files.database.display(), "made a new store for the queue");
+        } else if self.files.last_run.is_none() {
+            // A copy may end in the middle of its last run. Ids jump past any that run gave out.
+            self.connection.execute_batch(
+                "DELETE FROM runs WHERE number = (SELECT max(number) FROM runs);
+                 UPDATE store SET next_request = next_request + 1000000000000",
+            )?;
+            tracing::warn!("the queue's store is a restored copy; see `multitrans xa list`");
+        }
+        self.connection
+            .execute("INSERT INTO runs (id) VALUES (?)", [&self.run])?;
+        self.commit()
+    }
+
+    fn value<T: rusqlite::types::FromSql>(&self, sql: &str) -> Stored<T> {
+        Ok(self.connection.query_row(sql, [], |row| row.get(0))?)
+    }
+
+    fn row<T>(
+        &self,
+        sql: &str,
+        params: impl Params,
+        read: impl FnOnce(&Row<'_>) -> rusqlite::Result<T>,
+    ) -> Stored<Option<T>> {
+        Ok(self
+            .connection
+            .prepare_cached(sql)?
+            .query_row(params, read)
+            .optional()?)
+    }
+
+    fn rows<T>(
+        &self,
+        sql: &str,
+        params: impl Params,
+        read: impl FnMut(&Row<'_>) -> rusqlite::Result<T>,
+    ) -> Stored<Vec<T>> {
+        Ok(self
+            .connection
+            .prepare_cached(sql)?
+            .query_map(params, read)?
+            .collect::<Result<_, _>>()?)
+    }
+
+    fn change(&self, sql: &str) -> Stored<CachedStatement<'_>> {
+        if !self.has_changes() {
+            self.connection
+                .prepare_cached("BEGIN IMMEDIATE")?
+                .execute([])?;
+        }
+        Ok(self.connection.prepare_cached(sql)?)
+    }
+}
+
+impl Store for SqliteStore {
+    fn inventory(&mut self) -> Stored<Inventory> {
+        let lanes = "SELECT DISTINCT tp, uid FROM requests WHERE state = 'waiting'";
+        let newest =
+            "SELECT coalesce(max(submitted), 0) FROM requests NOT INDEXED WHERE state = 'waiting'";
+        // Added up here, since GROUP BY would sort every row in a temporary file.
+        let mut usage = std::collections::HashMap::new();
+        self.rows("SELECT uid, footprint FROM requests", [], |row| {
+            *usage.entry(row.get(0)?).or_default() += unsigned(row, 1)?;
+            Ok(())
+        })?;
+        Ok(Inventory {
+            store_id: self.value("SELECT id FROM store")?,
+            run: self.run.clone(),
+            complete_runs: self.rows("SELECT id FROM runs", [], |row| row.get(0))?,
+            lanes: self.rows(lanes, [], |row| row.try_into())?,
+            newest_ms: self.value::<i64>(newest)?.cast_unsigned(),
+            usage: usage.into_iter().collect(),
+            notes: self.rows("SELECT name, value FROM notes", [], |row| row.try_into())?,
+        })
+    }
+
+    fn reserve_ids(&mut self, count: u64) -> Stored<RequestId> {
+        let sql = "UPDATE store SET next_request = next_request + ? RETURNING next_request";
+        Ok(self
+            .change(sql)?
+            .query_one([count.cast_signed()], |row| unsigned(row, 0))?
+            - count)
+    }
+
+    fn write(&mut self, record: &Record) -> Stored<()> {
+        let Record {
+            info,
+            digest,
+            data,
+            reply,
+        } = record;
+        let sql = "INSERT INTO requests VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
+                   ON CONFLICT (id) DO UPDATE SET
+                   state = ?6, failures = ?7, due = ?9, error = ?10, footprint = ?12, reply = ?13, data = ?14";
+        self.change(sql)?.execute(params![
+            info.id.cast_signed(),
+            info.tp,
+            info.owner.uid,
+            info.owner.name,
+            info.key,
+            info.state.name(),
+            info.failures,
+            info.submitted_ms.cast_signed(),
+            info.due_ms.cast_signed(),
+            info.error,
+            digest.cast_signed(),
+            record.footprint().cast_signed(),
+            reply,
+            data,
+        ])?;
+        Ok(())
+    }
+
+    fn read(&mut self, id: RequestId) -> Stored<Option<Record>> {
+        self.row(
+            select_info!(", digest, reply, data FROM requests WHERE id = ?"),
+            [id.cast_signed()],
+            |row| {
+                Ok(Record {
+                    info: info(row)?,
+                    digest: unsigned(row, 10)?,
+                    reply: row.get(11)?,
+                    data: row.get(12)?,
+                })
+            },
+        )
+    }
+
+    fn outcome(&mut self, id: RequestId) -> Stored<Option<Contents>> {
+        self.row(
+            select_info!(", reply FROM requests WHERE id = ?"),
+            [id.cast_signed()],
+            |row| {
+                Ok(Contents {
+                    info: info(row)?,
+                    bytes: row.get(10)?,
+                })
+            },
+        )
+    }
+
+    fn remove(&mut self, id: RequestId) -> Stored<Option<(u32, u64)>> {
+        let mut statement =
+            self.change("DELETE FROM requests WHERE id = ? RETURNING uid, footprint")?;
+        let charge = statement.query_one([id.cast_signed()], |row| {
+            Ok((row.get(0)?, unsigned(row, 1)?))
+        });
+        Ok(charge.optional()?)
+    }
+
+    fn find_key(&mut self, tp: &str, uid: u32, key: &str) -> Stored<Option<RequestId>> {
+        let sql = "SELECT id FROM requests WHERE tp = ? AND uid = ? AND key = ?";
+        self.row(sql, params![tp, uid, key], |row| unsigned(row, 0))
+    }
+
+    fn waiting(
+        &mut self,
+        tp: &str,
+        uid: u32,
+        (due, id): Position,
+        limit: usize,
+    ) -> Stored<Vec<Position>> {
+        // In two halves, since SQLite would not seek on the id of a row value, and a whole backlog
+        // can be due in the same millisecond.
+        let sql = "SELECT due, id FROM requests WHERE state = 'waiting' AND tp = ?1 AND uid = ?2 AND due = ?3 AND id > ?4
+                   UNION ALL
+                   SELECT due, id FROM requests WHERE state = 'waiting' AND tp = ?1 AND uid = ?2 AND due > ?3
+                   ORDER BY due, id LIMIT ?5";
+        self.rows(
+            sql,
+            params![tp, uid, due.cast_signed(), id.cast_signed(), limit as i64],
+            position,
+        )
+    }
+
+    fn ended(&mut self, limit: usize) -> Stored<Vec<Position>> {
+        let sql = "SELECT due, id FROM requests WHERE data IS NULL ORDER BY due LIMIT ?";
+        self.rows(sql, [limit as i64], position)
+    }
+
+    fn page(
+        &mut self,
+        filter: &Filter,
+        after: RequestId,
+    ) -> Stored<(Vec<RequestInfo>, Option<RequestId>)> {
+        let after = i64::try_from(after).unwrap_or(i64::MAX);
+        let (first, last, next) = match filter.id.map(u64::cast_signed) {
+            Some(id) => (id, id, None),
+            None => {
+                let sql = "SELECT id FROM requests WHERE id > ? ORDER BY id LIMIT 1 OFFSET ?";
+                let next = self.row(sql, [after, PAGE_ROWS - 1], |row| unsigned(row, 0))?;
+                (
+                    after.saturating_add(1),
+                    next.map_or(i64::MAX, u64::cast_signed),
+                    next,
+                )
+            }
+        };
+        let sql = select_info!(
+            " FROM requests NOT INDEXED WHERE id BETWEEN ?1 AND ?2
+              AND (?3 IS NULL OR tp = ?3) AND (?4 IS NULL OR owner = ?4) AND (?5 IS NULL OR state = ?5)
+              ORDER BY id"
+        );
+        let state = filter.state.map(RequestState::name);
+        Ok((
+            self.rows(
+                sql,
+                params![first, last, filter.tp, filter.owner, state],
+                info,
+            )?,
+            next,
+        ))
+    }
+
+    fn set_note(&mut self, name: &str, value: Option<&[u8]>) -> Stored<()> {
+        match value {
+            Some(value) => self
+                .change("REPLACE INTO notes VALUES (?, ?)")?
+                .execute(params![name, value])?,
+            None => self
+                .change("DELETE FROM notes WHERE name = ?")?
+                .execute([name])?,
+        };
+        Ok(())
+    }
+
+    fn has_changes(&self) -> bool {
+        !self.connection.is_autocommit()
+    }
+
+    fn commit(&mut self) -> Stored<()> {
+        if self.has_changes() {
+            self.connection.prepare_cached("COMMIT")?.execute([])?;
+        }
+        Ok(())
+    }
+
+    fn snapshot(&self) -> Snapshot {
+        let database = self.files.database.clone();
+        Box::new(move || {
+            // One name, so that copies left by crashes can't pile up. The service runs one at a time.
+            let copy = database.with_file_name("backup.tmp");
+            File::create(&copy)?;
+            let file = File::open(&copy)?;
+            let written = connect(&database)?.execute("VACUUM INTO ?", [copy.to_string_lossy()]);
+            fs::remove_file(&copy)?;
+            written?;
+            Ok(file)
+        })
+    }
+}
+
+fn connect(database: &Path) -> Stored<Connection> {
+    let connection = Connection::open(database)?;
+    // The log stays, so that its absence means loss.
+    connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
+    // Keeps a bound value from making SQLite plan a statement anew each time.
+    connection.set_db_config(DbConfig::SQLITE_DBCONFIG_ENABLE_QPSG, true)?;
+    connection.set_prepared_statement_cache_capacity(32);
+    Ok(connection)
+}
+
+fn unsigned(row: &Row<'_>, column: usize) -> rusqlite::Result<u64> {
+    row.get(column).map(i64::cast_unsigned)
+}
+
+fn position(row: &Row<'_>) -> rusqlite::Result<Position> {
+    Ok((unsigned(row, 0)?, unsigned(row, 1)?))
+}
+
+fn info(row: &Row<'_>) -> rusqlite::Result<RequestInfo> {
+    let name = row.get_ref(5)?.as_str()?;
+    let state = RequestState::ALL
+        .into_iter()
+        .find(|state| state.name() == name);
+    Ok(RequestInfo {
+        id: unsigned(row, 0)?,
+        tp: row.get(1)?,
+        owner: Owner {
+            uid: row.get(2)?,
+            name: row.get(3)?,
+        },
+        key: row.get(4)?,
+        state: state
+            .ok_or_else(|| rusqlite::Error::InvalidColumnType(5, "state".into(), Type::Text))?,
+        failures: row.get(6)?,
+        submitted_ms: unsigned(row, 7)?,
+        due_ms: unsigned(row, 8)?,
+        error: row.get(9)?,
+        holder: None,
+    })
+}
