@@ -13,4 +13,5 @@ pub mod pam;
 pub mod shared_memory;
 pub mod socket;
 pub mod spawn;
+pub mod stdio;
 pub mod xa_switch;

@@ -104,6 +104,7 @@ fn fill(
                 return Err(unanswered());
             }
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                crate::interruption::check()?;
                 let left = time_left(deadline, "the scheduler did not answer")?;
                 socket::poll(&mut [PollFd::new(stream, PollFlags::IN)], left)?;
             }

@@ -271,6 +271,12 @@ impl Conversation {
         self.run(|endpoint| receive_in_turn(endpoint, Sink::Fill(buffer)))
     }
 
+    /// Like [`Self::receive_piece`], but appends to `buffer`, at most 32 KiB at a time.
+    pub fn receive_piece_onto(&mut self, buffer: &mut Vec<u8>) -> Result<Received> {
+        self.owes_none = false;
+        self.run(|endpoint| receive_in_turn(endpoint, Sink::Append(buffer)))
+    }
+
     /// Like [`Self::receive_piece`], but a duplex caller keeps the turn.
     ///
     /// If the TP ends first, sending fails with [`ErrorKind::Deallocated`], and what the TP had sent

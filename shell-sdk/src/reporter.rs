@@ -4,7 +4,7 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use multitrans_os::{clock, socket};
+use multitrans_os::{clock, socket, stdio};
 use multitrans_protocol::gate::Standby;
 use multitrans_protocol::link::{Reading, Report, ShellLink, nanoseconds};
 
@@ -74,6 +74,8 @@ impl Reporter {
     }
 
     pub fn take_reading(&mut self) -> Reading {
+        // What C code has printed belongs to the stretch that ends here.
+        stdio::flush_output();
         let used = clock::cpu_used();
         let cpu = nanoseconds(used.saturating_sub(std::mem::replace(&mut self.cpu_reported, used)));
         let unread = || rustix::io::ioctl_fionread(&self.output).unwrap_or(0);

@@ -185,6 +185,7 @@ impl Shell {
 
     /// Abends a conversation left open, and returns to the generic ID, which pays from here on.
     pub fn return_transaction(&mut self) -> Result<()> {
+        self.require_own_process()?;
         if self.finish(false) {
             self.intake.stand_down(&mut self.reporter.lock());
         }
@@ -219,6 +220,13 @@ impl Shell {
         }
     }
 
+    fn require_own_process(&self) -> Result<()> {
+        match self.reporter.lock().link.is_mapped() {
+            true => Ok(()),
+            false => Err(ErrorKind::State.because("a forked child can't use its parent's shell")),
+        }
+    }
+
     fn outcome(&mut self, found: Found) -> Outcome<'_> {
         match found {
             Found::Request => Outcome::Request(Transaction(self)),
@@ -235,24 +243,20 @@ impl Shell {
         };
         conversation.abend("the TP left the conversation open");
         let mut reporter = self.reporter.lock();
-        if reporter.link.is_mapped() {
-            let reading = reporter.take_reading();
-            reporter.report(Report::Finished {
-                at: nanoseconds(clock::now()),
-                reading,
-                ready,
-            });
-        }
-        reporter.link.is_mapped()
+        let reading = reporter.take_reading();
+        reporter.report(Report::Finished {
+            at: nanoseconds(clock::now()),
+            reading,
+            ready,
+        });
+        true
     }
 
     fn find_work(&mut self, generic: bool, timeout: Duration) -> Result<Found> {
+        self.require_own_process()?;
         let was_serving = self.finish(true);
         let shared = self.reporter.clone();
         let mut reporter = shared.lock();
-        if !reporter.link.is_mapped() {
-            return Err(ErrorKind::State.because("a forked child can't use its parent's shell"));
-        }
         if !was_serving {
             report_overhead(&mut reporter);
             reporter.report(Report::Ready);
@@ -325,6 +329,7 @@ impl Shell {
             }
             // A caller may signal the shell for as long as it runs as them.
             wardrobe.go_home()?;
+            crate::interruption::check()?;
             self.intake
                 .sleep(reporter, self.events.as_ref().map(Events::as_fd), left)?;
             if clock::now() - before > BRIEF_SLEEP {

@@ -44,6 +44,7 @@ impl Conversation {
         if self.closed || wait_actively(|| bell.mark() != self.mark) {
             return Ok(());
         }
+        crate::interruption::check()?;
         let left = self.time_left()?;
         let pause = match &mut self.role {
             Role::Caller(caller) => caller.owes_doorbell().then_some(STANDBY_GRACE),

@@ -1,0 +1,22 @@
+//! Lets a language runtime run its signal handlers while a call waits, and end that call.
+
+use std::sync::OnceLock;
+
+use crate::{ErrorKind, Result};
+
+static IS_INTERRUPTED: OnceLock<fn() -> bool> = OnceLock::new();
+
+/// Has every blocking call run `is_interrupted` before it sleeps, and again after a signal. If
+/// that returns true, the call fails with [`ErrorKind::Cancelled`]. The first check set stays.
+pub fn set_check(is_interrupted: fn() -> bool) {
+    let _ = IS_INTERRUPTED.set(is_interrupted);
+}
+
+pub(crate) fn check() -> Result<()> {
+    match IS_INTERRUPTED.get() {
+        Some(is_interrupted) if is_interrupted() => {
+            Err(ErrorKind::Cancelled.because("a signal interrupted the call"))
+        }
+        _ => Ok(()),
+    }
+}
