@@ -1,0 +1,81 @@
+"""Write and call multitrans transaction programs (TPs).
+
+A TP, which serves each request as the Unix user who sent it::
+
+    for tx in multitrans.Shell():
+        with tx:
+            tx.reply(os.getcwdb() + b" " + tx.read())
+
+A caller::
+
+    reply = multitrans.call("GREET", b"hello")
+
+`multitrans.aio` has the same calls for asyncio.
+"""
+
+from ._client import Client, call
+from ._conversation import Conversation, State
+from ._errors import (
+    Abended,
+    Cancelled,
+    Deallocated,
+    Disabled,
+    Ended,
+    Error,
+    LinkLost,
+    NotAllowed,
+    NotScheduled,
+    ParameterError,
+    PartnerError,
+    PartnerErrorPurging,
+    PartnerErrorTruncating,
+    ProtocolError,
+    QueueFull,
+    QueueTimeout,
+    Refused,
+    StartFailed,
+    StateError,
+    SystemFailure,
+    TimedOut,
+    TryLater,
+    UnknownTp,
+    Unreachable,
+)
+from ._native import VERSION, User
+from ._shell import Shell, Transaction
+
+__version__ = VERSION
+
+__all__ = [
+    "Abended",
+    "Cancelled",
+    "Client",
+    "Conversation",
+    "Deallocated",
+    "Disabled",
+    "Ended",
+    "Error",
+    "LinkLost",
+    "NotAllowed",
+    "NotScheduled",
+    "ParameterError",
+    "PartnerError",
+    "PartnerErrorPurging",
+    "PartnerErrorTruncating",
+    "ProtocolError",
+    "QueueFull",
+    "QueueTimeout",
+    "Refused",
+    "Shell",
+    "StartFailed",
+    "State",
+    "StateError",
+    "SystemFailure",
+    "TimedOut",
+    "Transaction",
+    "TryLater",
+    "UnknownTp",
+    "Unreachable",
+    "User",
+    "call",
+]

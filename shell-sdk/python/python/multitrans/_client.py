@@ -1,0 +1,75 @@
+"""Starts conversations, and waits for their answers."""
+
+from __future__ import annotations
+
+import functools
+from os import PathLike
+from typing import TYPE_CHECKING
+
+from . import _native
+from ._conversation import Conversation
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
+
+KEPT_SESSIONS = 64
+
+
+class Client:
+    """A way to the scheduler, which any thread may use. It connects on first use.
+
+    `socket` defaults to MULTITRANS_SOCKET, else the user's own scheduler, else the system's.
+    Up to `sessions` idle sessions stay open, one for each recent pair of TP and user.
+    """
+
+    def __init__(
+        self, socket: str | PathLike[str] | None = None, *, sessions: int = KEPT_SESSIONS
+    ) -> None:
+        self._native = _native.Client(socket, sessions)
+
+    def allocate(
+        self,
+        tp: str,
+        *,
+        user: str | None = None,
+        anonymous: bool = False,
+        confirm: bool = False,
+        timeout: float | None = None,
+    ) -> Conversation:
+        """Starts a conversation, in which the caller has the first turn.
+
+        Only root and trusted accounts may name a `user` to act for. `confirm` lets either side
+        ask for confirmation. `timeout` limits the whole conversation, in seconds.
+        """
+        return Conversation(self._native.allocate((tp, user, anonymous, confirm, timeout), True))
+
+    def call(
+        self,
+        tp: str,
+        request: ReadableBuffer = b"",
+        *,
+        user: str | None = None,
+        anonymous: bool = False,
+        timeout: float | None = None,
+    ) -> bytes:
+        """Sends one request, and returns the whole reply."""
+        with self.allocate(tp, user=user, anonymous=anonymous, timeout=timeout) as conversation:
+            conversation.send(request)
+            return conversation.read()
+
+
+@functools.cache
+def _shared() -> Client:
+    return Client()
+
+
+def call(
+    tp: str,
+    request: ReadableBuffer = b"",
+    *,
+    user: str | None = None,
+    anonymous: bool = False,
+    timeout: float | None = None,
+) -> bytes:
+    """`Client.call` on the process's own client. In a TP it calls as the current caller."""
+    return _shared().call(tp, request, user=user, anonymous=anonymous, timeout=timeout)

@@ -1,0 +1,123 @@
+"""One exception for each of the SDK's kinds of error."""
+
+
+class Error(Exception):
+    """A failed call. Its text is safe to print, whatever the partner put in it."""
+
+    code: int = 20
+    """The CPI-C return code."""
+    detail: str = ""
+    """The cause as the scheduler or the partner gave it, unescaped."""
+    exit_status: int | None = None
+    """The status of a stdio program whose failure ended the conversation."""
+
+
+class Refused(Error):
+    """The request has not run, so sending it again is safe."""
+
+
+class Unreachable(Refused):
+    """No scheduler answers."""
+
+
+class UnknownTp(Refused):
+    """No profile has this name."""
+
+
+class NotAllowed(Refused):
+    """The user may not do this."""
+
+
+class Disabled(Refused):
+    """The profile is inactive, or can't be run on this host."""
+
+
+class QueueFull(Refused):
+    """The queue, or the user's share of it, is full."""
+
+
+class QueueTimeout(Refused):
+    """No shell became free in time."""
+
+
+class StartFailed(Refused):
+    """The TP's program did not get as far as asking for work."""
+
+
+class TryLater(Refused):
+    """A passing condition, such as a drain or a directory outage."""
+
+
+class Ended(Error):
+    """The conversation is over before its time. The request may have run."""
+
+
+class Abended(Ended):
+    """The partner ended the conversation abnormally, or died."""
+
+
+class TimedOut(Ended, TimeoutError):
+    """A timeout, or a limit of the profile, ended the conversation."""
+
+
+class Cancelled(Ended):
+    """An operator, or the user, cancelled the conversation."""
+
+
+class LinkLost(Ended):
+    """The scheduler went away."""
+
+
+class ProtocolError(Ended):
+    """The partner broke the protocol, or runs another version of it."""
+
+
+class Deallocated(Ended):
+    """The partner ended the conversation normally, where more was expected of it."""
+
+
+class PartnerError(Error):
+    """The partner called `send_error`. The conversation goes on, and the partner has the turn."""
+
+
+class PartnerErrorPurging(PartnerError):
+    """The partner dropped what it had not read, and took the turn."""
+
+
+class PartnerErrorTruncating(PartnerError):
+    """The partner reported the error in the middle of a record."""
+
+
+class ParameterError(Error, ValueError):
+    """A bad argument, or one past a limit. Nothing has changed."""
+
+
+class StateError(Error):
+    """The call is not allowed in this state. Nothing has changed."""
+
+
+class NotScheduled(Error):
+    """The process was not started by a scheduler."""
+
+
+class SystemFailure(Error):
+    """The operating system refused something."""
+
+
+_RENAMED = {
+    "Protocol": ProtocolError,
+    "Parameter": ParameterError,
+    "State": StateError,
+    "System": SystemFailure,
+}
+
+
+def class_of(kind: str) -> type[Error]:
+    """The exception for one of the SDK's kinds."""
+    return _RENAMED.get(kind) or globals()[kind]
+
+
+def make(kind: str, text: str, detail: str, code: int, exit_status: int | None) -> Error:
+    error = class_of(kind)(text)
+    error.code, error.detail, error.exit_status = code, detail, exit_status
+    return error

@@ -1,0 +1,141 @@
+"""The long-lived process of a TP."""
+
+from __future__ import annotations
+
+import os
+import select
+import sys
+import time
+from collections.abc import Callable, Iterator
+from types import TracebackType
+from typing import TYPE_CHECKING, TypeVar
+
+from . import _native
+from ._conversation import Conversation
+from ._errors import Ended, PartnerError, StateError
+from ._interpreter import Interpreter
+from ._native import User
+
+if TYPE_CHECKING:
+    from _typeshed import FileDescriptorLike
+
+_T = TypeVar("_T")
+
+
+class Transaction(Conversation):
+    """A request in hand. The process runs as its caller until the shell asks for the next."""
+
+    _ends_later = True
+
+    user: User | None
+    """Who sent the request, as the scheduler authenticated them. None if it has no user."""
+
+    def __init__(
+        self, shell: _native.Shell, channel: _native.Channel, number: int, user: User | None
+    ) -> None:
+        self._shell, self._channel, self._number, self.user = shell, channel, number, user
+
+    def as_generic(self, work: Callable[[], _T]) -> _T:
+        """Runs `work` with the generic ID's ids, on every thread. It can't use the conversation."""
+        return self._shell.as_generic(self._number, work)
+
+    def __exit__(  # type: ignore[override]
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> bool:
+        """An `Exception` abends this conversation and goes to the log, and the shell goes on."""
+        if isinstance(error, Exception):
+            sys.excepthook(type(error), error, traceback)
+        self._finish(error)
+        return isinstance(error, Exception)
+
+    def _finish(self, error: BaseException | None) -> None:
+        try:
+            self._end(error)
+        except (Ended, PartnerError, StateError):
+            return  # it has been abended, and one caller is no reason for the shell to end
+
+
+class Shell:
+    """A TP's link to the scheduler that started it. The same code runs under every schedule type.
+
+    Make it first: programs that a multi-trans shell starts before that inherit its power to
+    switch identity.
+    """
+
+    def __init__(self) -> None:
+        self._native = _native.Shell()
+        self.tp = self._native.tp
+        """The name of the TP that this shell serves."""
+        self.schedule = self._native.schedule
+        self.own_user = self._native.own_user
+        """Who the shell is outside conversations."""
+        self.must_end = False
+        """The shell is to clean up and exit."""
+        self._interpreter = Interpreter(self.own_user, shared=self.schedule == "multi-trans")
+        self._events: select.epoll | None = None
+        self._callbacks: dict[int, Callable[[], object]] = {}
+
+    def __iter__(self) -> Iterator[Transaction]:
+        """Yields each request until the shell must end.
+
+        At the end of the loop's body a conversation that has the turn is ended normally. Leaving
+        the loop abends one that is open, and returns to the generic ID.
+        """
+        process = os.getpid()
+        try:
+            while (transaction := self.get_transaction()) is not None:
+                yield transaction
+                if not transaction._closed:
+                    transaction._finish(None)
+        finally:
+            if os.getpid() == process:
+                self.return_transaction()
+
+    def get_transaction(
+        self, timeout: float | None = None, *, generic: bool = False
+    ) -> Transaction | None:
+        """Abends a conversation left open, and waits for a request.
+
+        Every thread then runs as its caller, with their environment and in their home; with
+        `generic` the request is served under the generic ID. Returns None, under the generic ID,
+        after `timeout` seconds or when the shell `must_end`.
+        """
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while True:
+            self._interpreter.leave()
+            found = self._native.wait(timeout, generic)
+            if not isinstance(found, str):
+                self._interpreter.enter(None if generic else found[2])
+                return Transaction(self._native, *found)
+            if found != "event":
+                self.must_end = found == "must end"
+                return None
+            self._run_callbacks()
+            if deadline is not None and (timeout := deadline - time.monotonic()) <= 0:
+                return None
+
+    def return_transaction(self) -> None:
+        """Abends a conversation left open, and returns to the generic ID."""
+        self._interpreter.leave()
+        self._native.return_transaction()
+
+    def watch(self, file: FileDescriptorLike, callback: Callable[[], object]) -> None:
+        """Runs `callback` between requests, under the generic ID, while `file` is readable."""
+        if self._events is None:
+            self._events = select.epoll.fromfd(self._native.watch_events())
+        self._events.register(file, select.EPOLLIN)
+        self._callbacks[file if isinstance(file, int) else file.fileno()] = callback
+
+    def unwatch(self, file: FileDescriptorLike) -> None:
+        """Undoes `watch`."""
+        del self._callbacks[file if isinstance(file, int) else file.fileno()]
+        if self._events:
+            self._events.unregister(file)
+
+    def _run_callbacks(self) -> None:
+        for descriptor, _ in self._events.poll(0) if self._events else ():
+            if callback := self._callbacks.get(descriptor):
+                callback()

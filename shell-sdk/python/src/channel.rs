@@ -1,0 +1,310 @@
+//! One side of a conversation, blocking or not.
+
+use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::sync::{Arc, Mutex};
+
+use multitrans_sdk::{Conversation, ErrorDirection, ErrorKind, Piece, State, Status};
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyMemoryView};
+
+use crate::errors::{Failure, Result, claim, duration};
+use crate::inbox::{Inbox, Want};
+use crate::shell::Serving;
+
+enum Link {
+    Caller(Box<Conversation>),
+    /// The request with this number, for as long as the shell has it in hand.
+    Tp(Arc<Mutex<Serving>>, u64),
+    Over,
+}
+
+impl Link {
+    fn with<T>(
+        &mut self,
+        call: impl FnOnce(&mut Conversation) -> multitrans_sdk::Result<T>,
+    ) -> Result<Option<T>> {
+        let mut exit_status = None;
+        let run = |conversation: &mut Conversation| {
+            let result = call(conversation);
+            if result.is_err() {
+                exit_status = conversation.exit_status();
+            }
+            (result, conversation.state())
+        };
+        let ran = match self {
+            Self::Caller(conversation) => Some(run(conversation)),
+            Self::Tp(serving, number) => {
+                let mut serving = claim(serving, "shell")?;
+                let transaction = serving.transaction(*number);
+                transaction.map(|mut transaction| run(&mut transaction))
+            }
+            Self::Over => None,
+        };
+        if ran.as_ref().is_none_or(|(_, state)| *state == State::Reset) {
+            // A caller's session is free for its next conversation from here on.
+            *self = Self::Over;
+        }
+        let result = ran.map(|(result, _)| result).transpose();
+        result.map_err(|error| Failure { error, exit_status })
+    }
+
+    fn open<T>(
+        &mut self,
+        call: impl FnOnce(&mut Conversation) -> multitrans_sdk::Result<T>,
+    ) -> Result<T> {
+        let over = || ErrorKind::State.because("the conversation is over").into();
+        self.with(call)?.ok_or_else(over)
+    }
+
+    fn state(&mut self) -> Result<State> {
+        let state = self.with(|conversation| Ok(conversation.state()))?;
+        Ok(state.unwrap_or(State::Reset))
+    }
+}
+
+struct Parts {
+    link: Link,
+    inbox: Inbox,
+}
+
+/// A non-blocking channel raises `BlockingIOError`; the same call is then to be made again.
+#[pyclass(frozen, module = "multitrans._native")]
+pub struct Channel {
+    parts: Mutex<Parts>,
+    blocking: bool,
+}
+
+impl Channel {
+    pub fn for_caller(mut conversation: Conversation, blocking: bool) -> Self {
+        conversation.set_nonblocking(!blocking);
+        Self::new(Link::Caller(Box::new(conversation)), blocking)
+    }
+
+    pub fn for_tp(serving: Arc<Mutex<Serving>>, number: u64) -> Self {
+        Self::new(Link::Tp(serving, number), true)
+    }
+
+    fn new(link: Link, blocking: bool) -> Self {
+        let inbox = Inbox::default();
+        let parts = Mutex::new(Parts { link, inbox });
+        Self { parts, blocking }
+    }
+
+    /// For calls that never wait.
+    fn at_once<T>(&self, call: impl FnOnce(&mut Link) -> Result<T>) -> Result<T> {
+        call(&mut claim(&self.parts, "conversation")?.link)
+    }
+
+    fn waiting<T: Send>(
+        &self,
+        py: Python<'_>,
+        call: impl FnOnce(&mut Parts) -> Result<T> + Send,
+    ) -> Result<T> {
+        let run = || call(&mut *claim(&self.parts, "conversation")?);
+        if self.blocking { py.detach(run) } else { run() }
+    }
+
+    /// For the calls after which a read is for the partner's answer.
+    fn act<T: Send>(
+        &self,
+        py: Python<'_>,
+        call: impl FnOnce(&mut Conversation) -> multitrans_sdk::Result<T> + Send,
+    ) -> Result<T> {
+        self.waiting(py, |Parts { link, inbox }| {
+            let result = link.open(call);
+            let misuse = [ErrorKind::State, ErrorKind::Parameter];
+            if !matches!(&result, Err(failure) if misuse.contains(&failure.error.kind())) {
+                inbox.expect_more();
+            }
+            result
+        })
+    }
+
+    fn gather<'py>(&self, py: Python<'py>, want: Want) -> Result<Option<Bound<'py, PyBytes>>> {
+        let data = self.waiting(py, |Parts { link, inbox }| {
+            loop {
+                if let Some(data) = inbox.take(want, link.state()?) {
+                    return Ok(data);
+                }
+                link.open(|conversation| inbox.fetch(want, conversation))?;
+            }
+        })?;
+        Ok(data.map(|data| PyBytes::new(py, &data)))
+    }
+}
+
+/// Anything but `bytes` is copied, since it could change while the GIL is released.
+#[pyfunction]
+pub fn as_bytes<'py>(data: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyBytes>> {
+    match data.cast::<PyBytes>() {
+        Ok(bytes) => Ok(bytes.clone()),
+        Err(_) => Ok(PyMemoryView::from(data)?
+            .call_method0("tobytes")?
+            .cast_into()?),
+    }
+}
+
+fn send_whole(conversation: &mut Conversation, record: &[u8]) -> multitrans_sdk::Result<()> {
+    conversation.send(record).inspect_err(|error| {
+        // Whatever was sent next would become the end of this record.
+        if error.kind() == ErrorKind::Cancelled {
+            conversation.abend("it was interrupted in the middle of a record");
+        }
+    })
+}
+
+fn limit(size: Option<isize>) -> usize {
+    let size = size.and_then(|size| usize::try_from(size).ok());
+    size.unwrap_or(usize::MAX)
+}
+
+#[pymethods]
+impl Channel {
+    /// The index of the state in the package's `State`.
+    fn state(&self) -> Result<u8> {
+        Ok(self.at_once(Link::state)? as u8)
+    }
+
+    fn set_timeout(&self, seconds: Option<f64>) -> Result<()> {
+        let timeout = duration(seconds)?;
+        self.at_once(|link| {
+            link.open(|conversation| {
+                conversation.set_timeout(timeout);
+                Ok(())
+            })
+        })
+    }
+
+    /// Blocks in either mode.
+    fn send(&self, record: &Bound<'_, PyAny>) -> PyResult<usize> {
+        let (py, record) = (record.py(), as_bytes(record)?);
+        let record = record.as_bytes();
+        self.act(py, |conversation| send_whole(conversation, record))?;
+        Ok(record.len())
+    }
+
+    /// Sends some of `record` from `start` on, and returns how far that got.
+    fn send_from(&self, py: Python<'_>, record: &[u8], start: usize) -> Result<usize> {
+        let rest = record.get(start..).unwrap_or_default();
+        let sent = self.act(py, |side| side.send_piece(rest, Piece::Record))?;
+        Ok(start + sent)
+    }
+
+    fn reply(&self, record: &Bound<'_, PyAny>) -> PyResult<()> {
+        let (py, record) = (record.py(), as_bytes(record)?);
+        let record = record.as_bytes();
+        Ok(self.act(py, |conversation| {
+            send_whole(conversation, record)?;
+            conversation.deallocate()
+        })?)
+    }
+
+    /// Does nothing without the turn, as a file that is being read does.
+    fn flush(&self, py: Python<'_>) -> Result<()> {
+        self.waiting(py, |Parts { link, .. }| match link.state()?.has_turn() {
+            true => link.open(Conversation::flush),
+            false => Ok(()),
+        })
+    }
+
+    fn turn_over(&self, py: Python<'_>, confirm: bool) -> Result<()> {
+        let status = [Status::Send, Status::ConfirmSend][usize::from(confirm)];
+        self.act(py, |conversation| conversation.conclude(status))
+    }
+
+    fn deallocate(&self, py: Python<'_>, confirm: bool) -> Result<()> {
+        let status = [Status::Deallocate, Status::ConfirmDeallocate][usize::from(confirm)];
+        self.act(py, |conversation| conversation.conclude(status))
+    }
+
+    fn confirm(&self, py: Python<'_>) -> Result<()> {
+        self.act(py, Conversation::confirm)
+    }
+
+    fn confirmed(&self, py: Python<'_>) -> Result<()> {
+        self.waiting(py, |Parts { link, inbox }| {
+            link.open(|conversation| inbox.confirm(conversation))
+        })
+    }
+
+    fn send_error(&self, py: Python<'_>, about_reply: bool) -> Result<()> {
+        let direction = [ErrorDirection::Receive, ErrorDirection::Send][usize::from(about_reply)];
+        self.waiting(py, |Parts { link, inbox }| {
+            inbox.discard();
+            link.open(|conversation| conversation.send_error(direction))
+        })
+    }
+
+    fn request_to_send(&self) -> Result<()> {
+        self.at_once(|link| link.open(Conversation::request_to_send))
+    }
+
+    fn request_to_send_received(&self) -> Result<bool> {
+        let asked = self.at_once(|link| link.with(|side| Ok(side.request_to_send_received())))?;
+        Ok(asked == Some(true))
+    }
+
+    fn abend(&self, reason: &Bound<'_, pyo3::types::PyString>) -> Result<()> {
+        let reason = reason.to_string_lossy();
+        let abend = |conversation: &mut Conversation| {
+            conversation.abend(&reason);
+            Ok(())
+        };
+        self.at_once(|link| link.with(abend).map(drop))
+    }
+
+    /// Ends the conversation: normally if this side has the turn, else with an abend.
+    fn close(&self, py: Python<'_>) -> Result<()> {
+        if self.at_once(Link::state)? == State::Reset {
+            return Ok(());
+        }
+        self.act(py, |conversation| match conversation.state().has_turn() {
+            true => conversation.deallocate(),
+            false => {
+                conversation.abend("it closed the conversation before it had the turn");
+                Ok(())
+            }
+        })
+    }
+
+    fn receive<'py>(&self, py: Python<'py>) -> Result<Option<Bound<'py, PyBytes>>> {
+        self.gather(py, Want::Record)
+    }
+
+    fn read<'py>(
+        &self,
+        py: Python<'py>,
+        size: Option<isize>,
+    ) -> Result<Option<Bound<'py, PyBytes>>> {
+        self.gather(py, Want::Bytes(limit(size)))
+    }
+
+    fn read1<'py>(
+        &self,
+        py: Python<'py>,
+        size: Option<isize>,
+    ) -> Result<Option<Bound<'py, PyBytes>>> {
+        self.gather(py, Want::Some(limit(size)))
+    }
+
+    fn readline<'py>(
+        &self,
+        py: Python<'py>,
+        size: Option<isize>,
+    ) -> Result<Option<Bound<'py, PyBytes>>> {
+        self.gather(py, Want::Line(limit(size)))
+    }
+
+    /// After `BlockingIOError`: the descriptor to wait on and for how long, or `None` to go on.
+    fn arm(&self) -> Result<Option<(RawFd, Option<f64>)>> {
+        self.at_once(|link| {
+            link.open(|conversation| {
+                if !conversation.arm()? {
+                    return Ok(None);
+                }
+                let left = conversation.time_left()?.map(|left| left.as_secs_f64());
+                Ok(Some((conversation.as_fd().as_raw_fd(), left)))
+            })
+        })
+    }
+}

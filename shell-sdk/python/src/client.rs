@@ -1,0 +1,55 @@
+//! Starts conversations.
+
+use std::path::PathBuf;
+
+use multitrans_sdk::{Allocate, ErrorKind, Principal};
+use pyo3::prelude::*;
+
+use crate::channel::Channel;
+use crate::errors::{Result, duration};
+
+#[pyclass(frozen, module = "multitrans._native")]
+pub struct Client(pub multitrans_sdk::Client);
+
+/// The TP, the user, whether there is none, whether confirmation is allowed, and the timeout.
+type Request = (String, Option<String>, bool, bool, Option<f64>);
+
+pub fn principal(user: Option<String>, anonymous: bool) -> Result<Principal> {
+    match (user, anonymous) {
+        (None, false) => Ok(Principal::Myself),
+        (None, true) => Ok(Principal::Anonymous),
+        (Some(user), false) => Ok(Principal::User(user)),
+        (Some(_), true) => Err(ErrorKind::Parameter
+            .because("give `user` or `anonymous`, not both")
+            .into()),
+    }
+}
+
+fn allocate_for((tp, user, anonymous, confirm, timeout): Request) -> Result<Allocate> {
+    let mut allocate = Allocate::tp(tp);
+    allocate.principal = principal(user, anonymous)?;
+    allocate.options.confirm = confirm;
+    allocate.timeout = duration(timeout)?;
+    Ok(allocate)
+}
+
+#[pymethods]
+impl Client {
+    #[new]
+    fn new(socket: Option<PathBuf>, sessions: usize) -> Self {
+        let socket = socket.unwrap_or_else(multitrans_sdk::connection::default_socket);
+        Self(multitrans_sdk::Client::keeping(socket, sessions))
+    }
+
+    fn allocate(&self, py: Python<'_>, request: Request, blocking: bool) -> Result<Channel> {
+        let allocate = allocate_for(request)?;
+        let conversation = py.detach(|| self.0.allocate(allocate))?;
+        Ok(Channel::for_caller(conversation, blocking))
+    }
+
+    /// A non-blocking channel, if a kept session can carry it.
+    fn try_allocate(&self, request: Request) -> Result<Option<Channel>> {
+        let conversation = self.0.try_allocate(&allocate_for(request)?);
+        Ok(conversation.map(|conversation| Channel::for_caller(conversation, false)))
+    }
+}

@@ -1,0 +1,27 @@
+//! `multitrans._native`: the Rust SDK as Python objects. The package's public face is in Python.
+#![cfg(feature = "extension")]
+
+mod channel;
+mod client;
+mod errors;
+mod inbox;
+mod shell;
+
+#[pyo3::pymodule]
+mod _native {
+    use pyo3::prelude::*;
+
+    #[pymodule_export]
+    use crate::{
+        channel::{Channel, as_bytes},
+        client::Client,
+        errors::error_kinds,
+        shell::{Shell, User},
+    };
+
+    #[pymodule_init]
+    fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        multitrans_sdk::interruption::set_check(crate::errors::run_signal_handlers);
+        module.add("VERSION", env!("CARGO_PKG_VERSION"))
+    }
+}
