@@ -1,0 +1,54 @@
+//! A process that opens sessions, has one conversation in each, and then leaves them idle.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use multitrans_sdk::Client;
+use serde::{Deserialize, Serialize};
+
+use crate::caller::{USUAL_SIZE, expect_replies_within};
+use crate::lab::{Account, Lab};
+use crate::ours::Scheduler;
+use crate::server::Agent;
+
+#[derive(Serialize, Deserialize)]
+pub struct Job {
+    socket: PathBuf,
+    tp: String,
+}
+
+pub struct Holder(Agent);
+
+impl Holder {
+    pub fn start(lab: &Lab, user: &Account, scheduler: &Scheduler, tp: &str) -> Result<Self> {
+        let job = Job {
+            socket: scheduler.socket().into(),
+            tp: tp.into(),
+        };
+        Agent::start(lab, user, "holder", &job).map(Self)
+    }
+
+    pub fn open(&mut self, sessions: usize) -> Result<()> {
+        self.0.order(&sessions)?;
+        self.0.answer()
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.0.pid()
+    }
+}
+
+pub fn serve(Job { socket, tp }: Job) -> Result<()> {
+    let client = Client::at(socket);
+    let request = [b'h'; USUAL_SIZE];
+    Agent::obey(|sessions: usize| {
+        let _alarm = expect_replies_within(Default::default());
+        let conversations: Result<Vec<_>, _> =
+            (0..sessions).map(|_| client.allocate(&*tp)).collect();
+        for mut conversation in conversations? {
+            conversation.send(&request)?;
+            ensure!(conversation.receive_all()? == request, "a wrong reply");
+        }
+        Ok(())
+    })
+}

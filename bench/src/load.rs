@@ -1,0 +1,164 @@
+//! Puts callers in front of a service, which makes one [`Side`] of a row.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use multitrans_os::clock;
+
+use crate::caller::{self, Job, Request, Tally, USUAL_SIZE, Way, Window};
+use crate::compare::{Sample, Side};
+use crate::lab::{Account, Lab};
+use crate::resources;
+use crate::server::Agent;
+
+const WARM_UP: Duration = Duration::from_millis(100);
+/// Long enough for every caller to get its order before the first one starts.
+const NOTICE: Duration = Duration::from_millis(3);
+
+/// Calls made, by user name.
+pub type Calls = BTreeMap<String, u64>;
+
+/// A running server, ours or a peer's.
+pub trait Service {
+    fn name(&self) -> String;
+
+    /// The processes whose CPU time, with their descendants', is this side's.
+    fn pids(&self) -> Vec<u32>;
+
+    /// How the caller with this index, which runs as `user`, calls.
+    fn way(&self, caller: usize, user: &Account) -> Way;
+
+    /// Checks the service's own books after the last round.
+    fn audit(&self, _calls: &Calls) -> Result<()> {
+        Ok(())
+    }
+
+    /// What it has logged, to explain a failure.
+    fn last_words(&self) -> String;
+}
+
+#[derive(Clone)]
+pub struct Caller {
+    pub user: Account,
+    pub request: Request,
+    pub interval: Option<Duration>,
+    /// False for a caller that is only there to get in the way.
+    pub measured: bool,
+}
+
+/// Who calls, and with what.
+#[derive(Clone)]
+pub struct Load {
+    pub users: Vec<Account>,
+    pub callers: Vec<Caller>,
+}
+
+impl Load {
+    /// Callers that are dealt out among the users, and each echo 100 bytes without a pause.
+    pub fn new(lab: &Lab, callers: usize, users: usize) -> Result<Self> {
+        let users = lab.users(users)?;
+        let caller = |user: &Account| Caller {
+            user: user.clone(),
+            request: Request::Echo {
+                size: USUAL_SIZE,
+                fill: b'.',
+            },
+            interval: None,
+            measured: true,
+        };
+        let callers = users.iter().cycle().take(callers).map(caller).collect();
+        Ok(Self { users, callers })
+    }
+
+    pub fn sending(mut self, request: Request) -> Self {
+        for caller in &mut self.callers {
+            caller.request = request.clone();
+        }
+        self
+    }
+
+    pub fn on<'a>(&'a self, lab: &'a Lab, service: &'a dyn Service) -> Loaded<'a> {
+        Loaded {
+            lab,
+            load: self,
+            service,
+            calls: Calls::new(),
+        }
+    }
+}
+
+pub struct Loaded<'a> {
+    lab: &'a Lab,
+    load: &'a Load,
+    service: &'a dyn Service,
+    calls: Calls,
+}
+
+impl Loaded<'_> {
+    /// Has every caller call for `time`. Returns when they began, and the measured ones' tallies.
+    fn drive(&mut self, agents: &mut [Agent], time: Duration) -> Result<(Duration, Vec<Tally>)> {
+        let start = clock::now() + NOTICE;
+        let end = start + time;
+        for agent in agents.iter_mut() {
+            agent.order(&Window { start, end })?;
+        }
+        let mut tallies = Vec::new();
+        for (agent, caller) in agents.iter_mut().zip(&self.load.callers) {
+            let tally: Tally = agent.answer().with_context(|| {
+                let (name, log) = (self.service.name(), self.service.last_words());
+                format!("a call to {name}, which logged {log:?}")
+            })?;
+            *self.calls.entry(caller.user.name.clone()).or_default() += tally.calls();
+            tallies.extend(caller.measured.then_some(tally));
+        }
+        Ok((start, tallies))
+    }
+}
+
+impl Side for Loaded<'_> {
+    fn name(&self) -> String {
+        self.service.name()
+    }
+
+    fn measure(&mut self, time: Duration) -> Result<Sample> {
+        let mut agents = Vec::new();
+        for (index, caller) in self.load.callers.iter().enumerate() {
+            let job = Job {
+                way: self.service.way(index, &caller.user),
+                user: caller.user.name.clone(),
+                request: caller.request.clone(),
+                interval: caller.interval,
+            };
+            agents.push(Agent::start(self.lab, &caller.user, "caller", &job)?);
+        }
+        self.drive(&mut agents, WARM_UP)?;
+        let cpu_before = resources::cpu(&self.service.pids())?;
+        let (start, tallies) = self.drive(&mut agents, time)?;
+        let mut cpu = resources::cpu(&self.service.pids())?.saturating_sub(cpu_before);
+
+        let (mut latencies, mut ended) = (caller::histogram(), start);
+        for tally in &tallies {
+            for &(nanoseconds, count) in &tally.latencies {
+                latencies.saturating_record_n(nanoseconds, count);
+            }
+            cpu += tally.cpu;
+            ended = ended.max(tally.ended);
+        }
+        let calls = latencies.len() as f64;
+        let fewest = tallies.iter().map(Tally::calls).min().unwrap_or(0);
+        let microseconds = |quantile| latencies.value_at_quantile(quantile) as f64 / 1e3;
+        Ok(Sample {
+            per_second: calls / (ended - start).as_secs_f64(),
+            p50_us: microseconds(0.5),
+            p99_us: microseconds(0.99),
+            longest_us: microseconds(1.0),
+            cpu_us: cpu.as_secs_f64() * 1e6 / calls,
+            least_share: Some(fewest as f64 * tallies.len() as f64 / calls),
+        })
+    }
+
+    fn audit(&self) -> Result<()> {
+        self.service.audit(&self.calls)
+    }
+}

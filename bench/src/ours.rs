@@ -1,0 +1,143 @@
+//! A multitrans scheduler, with default settings but for what a row names.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use multitrans_protocol::operator::{Command, Status, UsageQuery, UsageRow};
+use multitrans_sdk::connection::operate;
+
+use crate::caller::Way;
+use crate::lab::{self, Account, Lab};
+use crate::load::{Calls, Service};
+use crate::server::{Server, Session, wait_until};
+
+/// The name of the TP that is measured.
+pub const TP: &str = "BENCH";
+
+/// The text of a profile that every user may call. More keys can be appended.
+pub fn profile(lab: &Lab, name: &str, schedule: &str, program: &[&str]) -> String {
+    let service = &lab.service.name;
+    let allowed = if lab.is_root() { "*" } else { service };
+    let mut text = format!(
+        "name = {name:?}\nschedule = {schedule:?}\nprogram = {program:?}\n\
+         allow_users = [{allowed:?}]\n"
+    );
+    if schedule == "multi-trans" {
+        text += &format!("generic_id = {service:?}\n");
+    }
+    text
+}
+
+/// The profile of the built-in echo TP.
+pub fn echo(lab: &Lab, name: &str, schedule: &str) -> String {
+    profile(lab, name, schedule, &["multitrans", "tp", "echo"])
+}
+
+/// The profile of one of the TPs in [`crate::work`].
+pub fn working(lab: &Lab, work: &str) -> Result<String> {
+    let program = lab.own_program()?;
+    let program = [&program.to_string_lossy(), "tp", work];
+    Ok(profile(lab, TP, "multi-trans", &program))
+}
+
+pub struct Scheduler {
+    name: String,
+    server: Server,
+    socket: PathBuf,
+    way: Way,
+}
+
+impl Scheduler {
+    /// `settings` is appended to the main file.
+    pub fn start(lab: &Lab, settings: &str, profiles: &[String]) -> Result<Self> {
+        let directory = lab.directory("multitrans")?;
+        let (config, socket) = (directory.join("multitrans.toml"), directory.join("socket"));
+        let paths = "socket = \"socket\"\nstate_dir = \"state\"\n";
+        lab::write(&config, format!("{paths}{settings}"))?;
+        fs::create_dir(directory.join("profiles"))?;
+        for (index, profile) in profiles.iter().enumerate() {
+            lab::write(directory.join(format!("profiles/{index}.toml")), profile)?;
+        }
+        let mut command = Server::command(lab, lab.program("multitrans")?, Session::Own);
+        command.args(["serve", "--config"]).arg(config);
+        let is_ready = || operate::<Status>(&socket, Command::Status).is_ok();
+        Ok(Self {
+            name: "multitrans".into(),
+            server: Server::start(lab, &mut command, is_ready)?,
+            way: Way::Sdk {
+                socket: socket.clone(),
+                tp: TP.into(),
+                kept: true,
+            },
+            socket,
+        })
+    }
+
+    /// With the built-in echo as its one, multi-trans TP.
+    pub fn echo(lab: &Lab) -> Result<Self> {
+        Self::start(lab, "", &[echo(lab, TP, "multi-trans")])
+    }
+
+    /// For a row in which both sides are ours.
+    pub fn named(self, name: &str) -> Self {
+        let name = name.into();
+        Self { name, ..self }
+    }
+
+    /// Has callers use `way` in place of the Rust SDK with a kept session.
+    pub fn called(self, way: Way) -> Self {
+        Self { way, ..self }
+    }
+
+    pub fn socket(&self) -> &Path {
+        &self.socket
+    }
+
+    pub fn status(&self) -> Result<Status> {
+        Ok(operate(&self.socket, Command::Status)?)
+    }
+
+    fn billed(&self) -> Result<Calls> {
+        let query = UsageQuery {
+            tp: Some(TP.into()),
+            by_user: true,
+            ..UsageQuery::default()
+        };
+        let rows: Vec<UsageRow> = operate(&self.socket, Command::Usage(query))?;
+        let calls = |row: UsageRow| (row.user.unwrap_or_default(), row.totals.succeeded);
+        Ok(rows
+            .into_iter()
+            .map(calls)
+            .filter(|row| row.1 > 0)
+            .collect())
+    }
+}
+
+impl Service for Scheduler {
+    fn name(&self) -> String {
+        self.name.clone()
+    }
+
+    fn pids(&self) -> Vec<u32> {
+        vec![self.server.pid()]
+    }
+
+    fn way(&self, _caller: usize, _user: &Account) -> Way {
+        self.way.clone()
+    }
+
+    /// Each user must have been billed for exactly the calls that they made.
+    fn audit(&self, calls: &Calls) -> Result<()> {
+        ensure!(
+            wait_until(|| Ok(self.billed()? == *calls))?,
+            "users made {calls:?} calls, but usage has {:?}",
+            self.billed()?
+        );
+        Ok(())
+    }
+
+    fn last_words(&self) -> String {
+        self.server.last_words()
+    }
+}

@@ -1,0 +1,108 @@
+//! Apache with mpm-itk: forks for each connection, and switches to the virtual host's user.
+
+use std::fmt::Write;
+
+use anyhow::{Result, ensure};
+
+use super::{is_listening, port_of};
+use crate::caller::{Way, http};
+use crate::lab::{self, Account, Lab};
+use crate::load::{Load, Service};
+use crate::server::{Server, Session};
+
+const MODULES: &str = "/usr/lib/apache2/modules";
+
+/// Echoes the body of a POST to any path.
+pub struct Itk {
+    server: Server,
+    keep_alive: bool,
+}
+
+impl Itk {
+    /// With a port for each of the load's users, and workers for all its callers.
+    pub fn start(lab: &Lab, load: &Load, keep_alive: bool) -> Result<Self> {
+        lab.need_root()?;
+        lab.need(&format!("{MODULES}/mpm_itk.so"), "libapache2-mpm-itk")?;
+        lab.need("/usr/include/apache2/httpd.h", "apache2-dev")?;
+        let source = include_str!("../../c/mod_echo_body.c");
+        let flags = [
+            "-shared",
+            "-fPIC",
+            "-I/usr/include/apache2",
+            "-I/usr/include/apr-1.0",
+        ];
+        let module = lab.compile("mod_echo_body.so", source, &flags)?;
+
+        let directory = lab.directory("apache")?;
+        let (service, workers) = (&lab.service.name, load.callers.len() + 1);
+        let mut config = format!(
+            "LoadModule mpm_prefork_module {MODULES}/mod_mpm_prefork.so
+            LoadModule mpm_itk_module {MODULES}/mpm_itk.so
+            LoadModule authz_core_module {MODULES}/mod_authz_core.so
+            LoadModule echo_body_module {module:?}
+            ServerName localhost
+            ServerTokens Prod
+            DocumentRoot {directory:?}
+            DefaultRuntimeDir {directory:?}
+            PidFile pid
+            ErrorLog /dev/stderr
+            LogLevel error
+            User {service}
+            Group {service}
+            MaxKeepAliveRequests 0
+            KeepAliveTimeout 60
+            StartServers {workers}
+            MinSpareServers 1
+            MaxSpareServers {workers}
+            ServerLimit {workers}
+            MaxRequestWorkers {workers}
+            "
+        );
+        for user in &load.users {
+            let (name, port) = (&user.name, port_of(user));
+            writeln!(config, "Listen 127.0.0.1:{port}\n<VirtualHost *:{port}>")?;
+            writeln!(config, "AssignUserID {name} {name}\n</VirtualHost>")?;
+        }
+        lab::write(directory.join("httpd.conf"), config)?;
+        let mut command = Server::command(lab, "apache2", Session::Callers);
+        command.args(["-DFOREGROUND", "-f", "httpd.conf", "-d"]);
+        let is_ready = || load.users.iter().map(port_of).all(is_listening);
+        let server = Server::start(lab, command.arg(directory), is_ready)?;
+
+        for user in &load.users {
+            let mut uid = Vec::new();
+            http::Client::new(port_of(user), false).call("GET", b"", &mut uid)?;
+            ensure!(
+                uid == user.uid.to_string().as_bytes(),
+                "mpm-itk did not switch"
+            );
+        }
+        Ok(Self { server, keep_alive })
+    }
+}
+
+impl Service for Itk {
+    fn name(&self) -> String {
+        let connection = if self.keep_alive {
+            "keep-alive"
+        } else {
+            "new connection"
+        };
+        format!("mpm-itk, {connection}")
+    }
+
+    fn pids(&self) -> Vec<u32> {
+        vec![self.server.pid()]
+    }
+
+    fn way(&self, _caller: usize, user: &Account) -> Way {
+        Way::Http {
+            port: port_of(user),
+            kept: self.keep_alive,
+        }
+    }
+
+    fn last_words(&self) -> String {
+        self.server.last_words()
+    }
+}

@@ -1,0 +1,24 @@
+//! The peers, each set up to be as fast as we know how.
+
+mod fastcgi;
+mod itk;
+mod userv;
+mod xinetd;
+
+use std::net::{Ipv4Addr, TcpStream};
+
+pub use fastcgi::FastCgi;
+pub use itk::Itk;
+pub use userv::Userv;
+pub use xinetd::Xinetd;
+
+use crate::lab::Account;
+
+/// The port on which a peer serves as `user`. It lies in the run's private network.
+fn port_of(user: &Account) -> u16 {
+    user.uid as u16
+}
+
+fn is_listening(port: u16) -> bool {
+    TcpStream::connect((Ipv4Addr::LOCALHOST, port)).is_ok()
+}

@@ -1,0 +1,57 @@
+//! userv: a client program, and a daemon that starts `cat` as the calling user.
+
+use std::fs;
+use std::os::unix::net::UnixStream;
+
+use anyhow::Result;
+
+use crate::caller::Way;
+use crate::isolation;
+use crate::lab::{self, Account, Lab};
+use crate::load::Service;
+use crate::server::{Server, Session};
+
+const CLIENT: &str = "/usr/bin/userv";
+
+pub struct Userv(Server);
+
+impl Userv {
+    pub fn start(lab: &Lab) -> Result<Self> {
+        lab.need_root()?;
+        lab.need(CLIENT, "userv")?;
+        // Its paths are fixed. `quit` spares it the search for the user's own rules.
+        let rules = lab.directory("userv")?;
+        lab::write(rules.join("system.default"), "execute /bin/cat\nquit\n")?;
+        lab::write(rules.join("system.override"), "")?;
+        isolation::cover("/etc/userv", &rules)?;
+        fs::create_dir_all("/run/userv")?;
+        let is_ready = || UnixStream::connect("/run/userv/socket").is_ok();
+        Server::start(
+            lab,
+            &mut Server::command(lab, "uservd", Session::Callers),
+            is_ready,
+        )
+        .map(Self)
+    }
+}
+
+impl Service for Userv {
+    fn name(&self) -> String {
+        "userv".into()
+    }
+
+    fn pids(&self) -> Vec<u32> {
+        vec![self.0.pid()]
+    }
+
+    fn way(&self, _caller: usize, user: &Account) -> Way {
+        Way::Program {
+            path: CLIENT.into(),
+            arguments: vec![user.name.clone(), "echo".into()],
+        }
+    }
+
+    fn last_words(&self) -> String {
+        self.0.last_words()
+    }
+}

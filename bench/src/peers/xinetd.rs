@@ -1,0 +1,62 @@
+//! xinetd: starts `cat` for each connection, as the port's user.
+
+use anyhow::Result;
+
+use super::{is_listening, port_of};
+use crate::caller::Way;
+use crate::lab::{self, Account, Lab};
+use crate::load::{Load, Service};
+use crate::server::{Server, Session};
+
+pub struct Xinetd(Server);
+
+impl Xinetd {
+    pub fn start(lab: &Lab, load: &Load) -> Result<Self> {
+        lab.need_root()?;
+        lab.need("/usr/sbin/xinetd", "xinetd")?;
+        let service = |user: &Account| {
+            let (name, port) = (&user.name, port_of(user));
+            format!(
+                "service cat-{name}
+                {{
+                    type = UNLISTED
+                    flags = IPv4 NODELAY NOLIBWRAP
+                    socket_type = stream
+                    bind = 127.0.0.1
+                    port = {port}
+                    wait = no
+                    user = {name}
+                    groups = yes
+                    server = /bin/cat
+                    instances = UNLIMITED
+                    cps = 1000000 1
+                }}\n"
+            )
+        };
+        let config = lab.directory("xinetd")?.join("xinetd.conf");
+        lab::write(&config, load.users.iter().map(service).collect::<String>())?;
+        let mut command = Server::command(lab, "xinetd", Session::Callers);
+        command.args(["-dontfork", "-filelog", "/dev/stderr", "-f"]);
+        let is_ready = || load.users.iter().map(port_of).all(is_listening);
+        Server::start(lab, command.arg(config), is_ready).map(Self)
+    }
+}
+
+impl Service for Xinetd {
+    fn name(&self) -> String {
+        "xinetd".into()
+    }
+
+    fn pids(&self) -> Vec<u32> {
+        vec![self.0.pid()]
+    }
+
+    fn way(&self, _caller: usize, user: &Account) -> Way {
+        let port = port_of(user);
+        Way::Stream { port }
+    }
+
+    fn last_words(&self) -> String {
+        self.0.last_words()
+    }
+}

@@ -1,0 +1,60 @@
+//! Active callers among many idle users, sessions and profiles.
+
+use anyhow::{Result, ensure};
+
+use super::Row;
+use crate::compare::{Bound, Finding, compare};
+use crate::holder::Holder;
+use crate::lab::Lab;
+use crate::load::{Load, Service};
+use crate::ours::{Scheduler, TP, echo};
+use crate::resources::{machine_memory, memory};
+
+pub const ROW: Row = Row {
+    name: "crowd",
+    case: "16 callers, among 1,000 users, 10,000 sessions and 1,000 profiles",
+    run,
+};
+
+const USERS: usize = 1000;
+const SESSIONS_EACH: usize = 10;
+const SESSIONS: usize = USERS * SESSIONS_EACH;
+
+fn run(lab: &Lab) -> Result<Finding> {
+    let load = Load::new(lab, 16, 4)?;
+    let users = lab.users(USERS)?;
+    // Each user has a TP of their own, beside the one that is measured.
+    let tps: Vec<String> = (0..USERS).map(|index| format!("IDLE{index}")).collect();
+    let names = tps.iter().map(String::as_str).chain([TP]);
+    let profiles: Vec<String> = names.map(|name| echo(lab, name, "multi-trans")).collect();
+    let crowded = Scheduler::start(lab, "", &profiles)?;
+
+    let mut holders = Vec::new();
+    for (user, tp) in users.iter().zip(&tps) {
+        holders.push(Holder::start(lab, user, &crowded, tp)?);
+    }
+    let pids: Vec<u32> = holders
+        .iter()
+        .map(Holder::pid)
+        .chain(crowded.pids())
+        .collect();
+    // Shared pages stay resident where no process has them mapped, so the machine's count is used.
+    let resident = || anyhow::Ok(memory(&pids, "Pss_Anon")? + machine_memory("Shmem")?);
+    let kernel = || anyhow::Ok(machine_memory("Slab")? + machine_memory("PageTables")?);
+    let before = (resident()?, kernel()?);
+    for holder in &mut holders {
+        holder.open(SESSIONS_EACH)?;
+    }
+    let resident = (resident()? - before.0) / SESSIONS as f64;
+    let kernel = (kernel()? - before.1) / SESSIONS as f64;
+
+    let alone = Scheduler::echo(lab)?.named("the same callers alone");
+    let comparison = compare(lab, load.on(lab, &crowded), load.on(lab, &alone))?;
+    let open = crowded.status()?.sessions as usize;
+    ensure!(open >= SESSIONS, "only {open} sessions stayed open");
+    let most = Some(Bound::AtMost(32.0));
+    Ok(comparison
+        .at_least(0.8)
+        .and("Resident memory of an idle session", resident, " KiB", most)
+        .and("Kernel memory of an idle session", kernel, " KiB", None))
+}

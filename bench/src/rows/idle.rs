@@ -1,0 +1,43 @@
+//! What a scheduler costs while nobody calls.
+
+use std::thread::sleep;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+
+use super::Row;
+use crate::compare::{Bound, Finding};
+use crate::holder::Holder;
+use crate::lab::Lab;
+use crate::load::Service;
+use crate::ours::{Scheduler, TP};
+use crate::resources;
+
+pub const ROW: Row = Row {
+    name: "idle",
+    case: "Idle scheduler, with one shell and one session",
+    run,
+};
+
+/// Time to write the one call's usage to disk.
+const SETTLING: Duration = Duration::from_millis(2500);
+/// About one wake-up a second.
+const NO_CPU_US: f64 = 50.0;
+
+fn run(lab: &Lab) -> Result<Finding> {
+    let scheduler = Scheduler::echo(lab)?;
+    let mut holder = Holder::start(lab, &lab.users(1)?[0], &scheduler, TP)?;
+    holder.open(1)?;
+    sleep(SETTLING);
+
+    let (pids, time) = (scheduler.pids(), lab.seconds * lab.rounds);
+    let before = resources::cpu(&pids)?;
+    sleep(time);
+    let cpu = (resources::cpu(&pids)? - before).div_duration_f64(time) * 1e6;
+    let pss = resources::memory(&pids, "Pss")? / 1024.0;
+    let shells = scheduler.status()?.shells.len();
+    ensure!(shells == 1, "{shells} shells ran");
+    Ok(Finding::default()
+        .and("Memory (PSS)", pss, " MiB", Some(Bound::AtMost(6.0)))
+        .and("CPU time", cpu, " µs/s", Some(Bound::AtMost(NO_CPU_US))))
+}

@@ -1,0 +1,23 @@
+//! Connecting and authenticating for every call.
+
+use super::Row;
+use crate::caller::Way;
+use crate::compare::compare;
+use crate::load::Load;
+use crate::ours::{Scheduler, TP};
+use crate::peers::Itk;
+
+pub const ROW: Row = Row {
+    name: "new-session",
+    case: "New session for every call",
+    run: |lab| {
+        let load = Load::new(lab, 1, 1)?;
+        let (peer, ours) = (Itk::start(lab, &load, false)?, Scheduler::echo(lab)?);
+        let way = Way::Sdk {
+            socket: ours.socket().into(),
+            tp: TP.into(),
+            kept: false,
+        };
+        Ok(compare(lab, load.on(lab, &ours.called(way)), load.on(lab, &peer))?.at_least(5.0))
+    },
+};

@@ -1,0 +1,43 @@
+//! Whether a quick request ever waits behind a slow one while a shell is idle.
+
+use anyhow::Result;
+
+use super::Row;
+use crate::caller::{Request, USUAL_SIZE};
+use crate::compare::{Bound, Finding, compare};
+use crate::lab::Lab;
+use crate::load::{Caller, Load};
+use crate::ours::{Scheduler, working};
+use crate::work::{DROWSY, NAP};
+
+pub const ROW: Row = Row {
+    name: "slow",
+    case: "4 callers, beside two whose calls at times take 200 ms",
+    run,
+};
+
+/// More shells than callers, so that one is always idle.
+const SHELLS: &str = "[class.default]\nmin = 8\n";
+
+fn run(lab: &Lab) -> Result<Finding> {
+    let quick = Load::new(lab, 4, 4)?;
+    let mut mixed = quick.clone();
+    mixed
+        .callers
+        .extend(quick.callers[..2].iter().map(|caller| Caller {
+            request: Request::Echo {
+                size: USUAL_SIZE,
+                fill: DROWSY,
+            },
+            measured: false,
+            ..caller.clone()
+        }));
+    let start = || Scheduler::start(lab, SHELLS, &[working(lab, "nap")?]);
+    let alone = start()?.named("the same callers alone");
+    let comparison = compare(lab, mixed.on(lab, &start()?), quick.on(lab, &alone))?;
+    let longest = comparison.ours.typical().longest_us / 1e3;
+    let bound = Some(Bound::AtMost(NAP.as_millis() as f64 / 4.0));
+    Ok(comparison
+        .without_target()
+        .and("Longest quick call", longest, " ms", bound))
+}

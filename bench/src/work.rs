@@ -1,0 +1,42 @@
+//! TPs that do more than echo.
+
+use std::time::Duration;
+
+use multitrans_sdk::Shell;
+use nix::time::ClockId;
+
+pub const COMPUTING: Duration = Duration::from_millis(1);
+pub const NAP: Duration = Duration::from_millis(200);
+/// A request filled with this byte is slow now and then.
+pub const DROWSY: u8 = b'z';
+const CALLS_PER_NAP: u8 = 32;
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Work {
+    /// Uses [`COMPUTING`] of CPU time for each request.
+    Compute,
+    /// Sleeps for [`NAP`] over some [`DROWSY`] requests. The quick ones between them earn their
+    /// caller whatever short cuts a scheduler gives.
+    Nap,
+}
+
+pub fn compute() -> nix::Result<()> {
+    let used = || ClockId::CLOCK_THREAD_CPUTIME_ID.now().map(Duration::from);
+    let end = used()? + COMPUTING;
+    while used()? < end {}
+    Ok(())
+}
+
+pub fn serve(work: Work) -> multitrans_sdk::Result<()> {
+    Shell::start()?.serve(|transaction| {
+        let request = transaction.receive_all()?;
+        match (work, &request[..]) {
+            (Work::Compute, _) => compute()?,
+            (Work::Nap, [number, .., DROWSY]) if number % CALLS_PER_NAP == 0 => {
+                std::thread::sleep(NAP);
+            }
+            (Work::Nap, _) => {}
+        }
+        Ok(transaction.reply(&request)?)
+    })
+}
