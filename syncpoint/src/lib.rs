@@ -16,6 +16,8 @@ mod engine;
 mod host;
 mod recovery;
 mod service;
+#[cfg(test)]
+mod simulation;
 mod store;
 
 pub use host::{Admitted, Caller, Delivered, Host, Peer};

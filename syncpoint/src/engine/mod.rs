@@ -13,6 +13,8 @@ mod in_doubt;
 mod lanes;
 mod operations;
 mod requests;
+#[cfg(test)]
+mod tests;
 mod transactions;
 
 use std::collections::{BTreeMap, HashMap};

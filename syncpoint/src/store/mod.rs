@@ -2,6 +2,8 @@
 
 mod files;
 mod sqlite;
+#[cfg(test)]
+mod tests;
 
 use std::fs::File;
 

@@ -56,12 +56,17 @@ impl SqliteStore {
             run,
         };
         store.verify()?;
-        store.connection.execute_batch(
-            "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 67108864",
-        )?;
+        store
+            .connection
+            .execute_batch("PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 67108864")?;
         // After a failed sync the log may show what the disk lacks. This writes it all again.
         if store.value::<bool>("PRAGMA wal_checkpoint(TRUNCATE)")? {
             return Err(StoreError::Failed("another program is reading it".into()));
+        }
+        if store.value::<String>("PRAGMA journal_mode = WAL")? != "wal" {
+            return Err(StoreError::Failed(
+                "its file system can't hold a write-ahead log".into(),
+            ));
         }
         store.begin_run()?;
         store.files.mark(&store.run)?;
