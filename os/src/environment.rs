@@ -84,6 +84,22 @@ impl Environment {
     }
 }
 
+/// Puts `to`'s variables in the place of `from`'s, and leaves all that the program has set.
+pub fn exchange(from: &UserVariables, to: &UserVariables) {
+    // SAFETY: `environ` is null, or points to aligned pointers that end in a null.
+    unsafe {
+        let mut slot = AtomicPtr::from_ptr(&raw mut environ).load(Ordering::Acquire);
+        while !slot.is_null() && !slot.read().is_null() {
+            let entry = AtomicPtr::from_ptr(slot);
+            let is_entry = |old: &&CStr| old.as_ptr() == entry.load(Ordering::Relaxed);
+            if let Some(index) = from.0.iter().position(is_entry) {
+                entry.store(to.0[index].as_ptr().cast_mut(), Ordering::Release);
+            }
+            slot = slot.add(1);
+        }
+    }
+}
+
 /// `NAME=value`, for parts that hold no NUL.
 pub fn entry(name: &OsStr, value: &OsStr) -> CString {
     CString::new([name.as_bytes(), b"=", value.as_bytes()].concat())

@@ -1,6 +1,7 @@
 //! Lets a language runtime run its signal handlers while a call waits, and end that call.
 
 use std::sync::OnceLock;
+use std::time::Duration;
 
 use crate::{ErrorKind, Result};
 
@@ -19,4 +20,14 @@ pub(crate) fn check() -> Result<()> {
         }
         _ => Ok(()),
     }
+}
+
+/// For a wait that a signal can't end: runs the check, and returns how much of `wait` may pass
+/// before the next.
+pub(crate) fn check_before(wait: Duration) -> Result<Duration> {
+    const BETWEEN_CHECKS: Duration = Duration::from_millis(250);
+    check()?;
+    Ok(IS_INTERRUPTED
+        .get()
+        .map_or(wait, |_| wait.min(BETWEEN_CHECKS)))
 }

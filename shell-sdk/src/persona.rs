@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use multitrans_os::environment::{Environment, UserVariables};
+use multitrans_os::environment::{self, Environment, UserVariables};
 use multitrans_os::{identity, spawn};
 use multitrans_protocol::link::Briefing;
 use rustix::fs::{Mode, OFlags};
@@ -108,6 +108,12 @@ impl Wardrobe {
             std::process::abort();
         }
         self.worn = persona.clone();
+    }
+
+    /// Changes the ids and the variables that name the user, and nothing else.
+    pub fn change_into(&mut self, persona: &Arc<Persona>) {
+        environment::exchange(&self.worn.variables, &persona.variables);
+        self.wear(persona);
     }
 
     /// Gives the user who is worn fresh surroundings. The directory is entered with their rights.

@@ -396,20 +396,20 @@ impl Transaction<'_> {
         session.persona.as_ref().map(|persona| &persona.user)
     }
 
-    /// Runs `work` with the ids of the generic ID, on every thread, and then takes the caller's
-    /// again. The conversation stays open, and its caller still pays.
+    /// Runs `work` with the generic ID's ids and `HOME`, on every thread, and then takes the
+    /// caller's again. The conversation stays open, and its caller still pays.
     pub fn as_generic<T>(&mut self, work: impl FnOnce() -> T) -> T {
         struct Back<'a>(&'a mut Wardrobe, Arc<crate::persona::Persona>);
         impl Drop for Back<'_> {
             fn drop(&mut self) {
-                self.0.wear(&self.1);
+                self.0.change_into(&self.1);
             }
         }
 
         let wardrobe = self.0.wardrobe.as_mut().expect("made before any request");
         let (worn, own) = (wardrobe.worn().clone(), wardrobe.own().clone());
         let back = Back(wardrobe, worn);
-        back.0.wear(&own);
+        back.0.change_into(&own);
         work()
     }
 }

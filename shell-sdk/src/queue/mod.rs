@@ -24,6 +24,7 @@ pub use multitrans_protocol::syncpoint::{
 
 use self::link::{Link, unpack};
 use crate::connection::default_socket;
+use crate::interruption::check_before;
 
 /// The result of a call to the queue or the transaction manager.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -105,7 +106,7 @@ impl Queue {
         let (start, mut away_since) = (Instant::now(), None);
         loop {
             let left = time_left(start, timeout);
-            match self.get_within(id, left) {
+            match self.get_within(id, check_before(left)?) {
                 Ok(request) if request.info.state.is_final() || left.is_zero() => {
                     return reply_of(request);
                 }
@@ -134,7 +135,7 @@ impl Queue {
     pub fn take(&mut self, tp: &str, timeout: Option<Duration>) -> Result<Option<Contents>> {
         let start = Instant::now();
         loop {
-            let wait = time_left(start, timeout);
+            let wait = check_before(time_left(start, timeout))?;
             let answer = self.operate(Operation::Take {
                 tp: tp.to_owned(),
                 wait,

@@ -28,6 +28,11 @@ impl Queue {
         Ok(())
     }
 
+    /// Whether this session is between [`Self::xa_start`] and [`Self::xa_end`].
+    pub fn in_branch(&self) -> bool {
+        self.branch.is_some()
+    }
+
     /// Ends or suspends this session's work in the branch.
     pub fn xa_end(&mut self, xid: &Xid, how: XaEnd) -> Result<()> {
         let ended = self.xa(XaCall::End(xid.clone(), how));
