@@ -45,7 +45,7 @@ impl Link {
             *self = Self::Over;
         }
         let result = ran.map(|(result, _)| result).transpose();
-        result.map_err(|error| Failure { error, exit_status })
+        result.map_err(|error| Failure::Conversation(error, exit_status))
     }
 
     fn open<T>(
@@ -113,7 +113,7 @@ impl Channel {
         self.waiting(py, |Parts { link, inbox }| {
             let result = link.open(call);
             let misuse = [ErrorKind::State, ErrorKind::Parameter];
-            if !matches!(&result, Err(failure) if misuse.contains(&failure.error.kind())) {
+            if !matches!(&result, Err(Failure::Conversation(error, _)) if misuse.contains(&error.kind())) {
                 inbox.expect_more();
             }
             result

@@ -9,12 +9,12 @@ use crate::channel::Channel;
 use crate::errors::{Result, duration};
 
 #[pyclass(frozen, module = "multitrans._native")]
-pub struct Client(pub multitrans_sdk::Client);
+pub struct Client(multitrans_sdk::Client);
 
 /// The TP, the user, whether there is none, whether confirmation is allowed, and the timeout.
 type Request = (String, Option<String>, bool, bool, Option<f64>);
 
-pub fn principal(user: Option<String>, anonymous: bool) -> Result<Principal> {
+fn principal(user: Option<String>, anonymous: bool) -> Result<Principal> {
     match (user, anonymous) {
         (None, false) => Ok(Principal::Myself),
         (None, true) => Ok(Principal::Anonymous),

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::sync::{Mutex, MutexGuard, TryLockError};
 use std::time::Duration;
 
-use multitrans_sdk::{Error, ErrorKind};
+use multitrans_sdk::{Error, ErrorKind, queue};
 use pyo3::prelude::*;
 
 thread_local! {
@@ -19,44 +19,77 @@ pub fn run_signal_handlers() -> bool {
     if !IS_MAIN_THREAD.with(|is_main| *is_main) {
         return false;
     }
-    let raised = Python::try_attach(|py| py.check_signals().err()).flatten();
+    let raised = RAISED.take();
+    let raised = raised.or_else(|| Python::try_attach(|py| py.check_signals().err()).flatten());
     raised.map(|error| RAISED.set(Some(error))).is_some()
 }
 
 /// A failed call, which becomes an exception once the GIL is held again.
 #[derive(Debug)]
-pub struct Failure {
-    pub error: Error,
-    pub exit_status: Option<u8>,
+pub enum Failure {
+    /// With the exit status of a stdio program.
+    Conversation(Error, Option<u8>),
+    Queue(queue::Error),
 }
 
-pub type Result<T> = std::result::Result<T, Failure>;
+pub type Result<T, E = Failure> = std::result::Result<T, E>;
 
-impl<E: Into<Error>> From<E> for Failure {
-    fn from(error: E) -> Self {
-        Self {
-            error: error.into(),
-            exit_status: None,
-        }
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Conversation(error, None)
+    }
+}
+
+impl From<queue::Error> for Failure {
+    fn from(error: queue::Error) -> Self {
+        Self::Queue(error)
     }
 }
 
 impl From<Failure> for PyErr {
-    fn from(Failure { error, exit_status }: Failure) -> Self {
+    fn from(failure: Failure) -> Self {
         if let Some(raised) = RAISED.take() {
             return raised;
         }
-        let kind = error.kind();
-        if kind == ErrorKind::WouldBlock {
-            return pyo3::exceptions::PyBlockingIOError::new_err(());
-        }
-        let (name, text) = (format!("{kind:?}"), error.to_string());
-        let facts = (name, text, error.detail(), kind.code(), exit_status);
+        let facts = match &failure {
+            Failure::Conversation(error, _) if error.kind() == ErrorKind::WouldBlock => {
+                return pyo3::exceptions::PyBlockingIOError::new_err(());
+            }
+            Failure::Conversation(error, exit_status) => {
+                let (name, code) = (format!("{:?}", error.kind()), Some(error.kind().code()));
+                (name, error.to_string(), error.detail(), code, *exit_status)
+            }
+            Failure::Queue(error) => {
+                let name = queue_exception(error.kind).to_owned();
+                (name, error.to_string(), &*error.message, None, None)
+            }
+        };
         Python::attach(|py| {
             let made = py.import("multitrans._errors");
             let made = made.and_then(|errors| errors.call_method1("make", facts));
             made.map_or_else(|failure| failure, PyErr::from_value)
         })
+    }
+}
+
+fn queue_exception(kind: queue::ErrorKind) -> &'static str {
+    use queue::ErrorKind::*;
+    match kind {
+        UnknownTp => "UnknownTp",
+        NotAllowed => "NotAllowed",
+        NotFound => "NotFound",
+        Held => "Held",
+        WrongState => "StateError",
+        Invalid => "ParameterError",
+        Limit => "LimitReached",
+        Unavailable => "TryLater",
+        OutcomeUnknown => "OutcomeUnknown",
+        TimedOut => "StillWaiting",
+        Failed => "RequestFailed",
+        ReplyLost => "ReplyLost",
+        RolledBack => "RolledBack",
+        Heuristic => "HeuristicOutcome",
+        Xa(_) => "SystemFailure",
     }
 }
 

@@ -5,7 +5,9 @@ mod channel;
 mod client;
 mod errors;
 mod inbox;
+mod queue;
 mod shell;
+mod syncpoint;
 
 #[pyo3::pymodule]
 mod _native {
@@ -16,7 +18,9 @@ mod _native {
         channel::{Channel, as_bytes},
         client::Client,
         errors::error_kinds,
+        queue::Queue,
         shell::{Shell, User},
+        syncpoint::Work,
     };
 
     #[pymodule_init]

@@ -6,6 +6,7 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use multitrans_sdk::syncpoint::Syncpoint;
 use multitrans_sdk::{ErrorKind, Outcome, Schedule, Transaction};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyTuple};
@@ -73,13 +74,27 @@ impl User {
 /// The shell, and how many requests it has had. The count keeps an old request's objects from
 /// reaching the next caller.
 pub struct Serving {
-    pub shell: multitrans_sdk::Shell,
+    /// It comes first, so that it backs out while the shell is still there.
+    syncpoint: Syncpoint,
+    shell: multitrans_sdk::Shell,
     requests: u64,
 }
 
 impl Serving {
     pub fn transaction(&mut self, number: u64) -> Option<Transaction<'_>> {
         self.shell.transaction().filter(|_| number == self.requests)
+    }
+
+    pub fn in_hand(&mut self, number: u64) -> Result<(Transaction<'_>, &mut Syncpoint)> {
+        match self.shell.transaction().filter(|_| number == self.requests) {
+            Some(transaction) => Ok((transaction, &mut self.syncpoint)),
+            None => Err(ErrorKind::State.because("the request is over").into()),
+        }
+    }
+
+    fn between_requests(&mut self) -> (&mut multitrans_sdk::Shell, &mut u64) {
+        self.syncpoint.back_out("the TP left its transaction open");
+        (&mut self.shell, &mut self.requests)
     }
 }
 
@@ -115,14 +130,19 @@ impl Shell {
                 Schedule::PerUser => "per-user",
             },
             own_user: Py::new(py, User(shell.own_user().clone()))?,
-            serving: Arc::new(Mutex::new(Serving { shell, requests: 0 })),
+            serving: Arc::new(Mutex::new(Serving {
+                syncpoint: Syncpoint::new(&shell),
+                shell,
+                requests: 0,
+            })),
         })
     }
 
     fn wait(&self, py: Python<'_>, timeout: Option<f64>, generic: bool) -> Result<Found> {
         let timeout = duration(timeout)?.unwrap_or(Duration::MAX);
         py.detach(|| {
-            let Serving { shell, requests } = &mut *claim(&self.serving, "shell")?;
+            let mut serving = claim(&self.serving, "shell")?;
+            let (shell, requests) = serving.between_requests();
             let outcome = match generic {
                 true => shell.accept_within(timeout)?,
                 false => shell.get_transaction_within(timeout)?,
@@ -141,12 +161,17 @@ impl Shell {
     }
 
     fn return_transaction(&self, py: Python<'_>) -> Result<()> {
-        py.detach(|| Ok(claim(&self.serving, "shell")?.shell.return_transaction()?))
+        py.detach(|| {
+            let mut serving = claim(&self.serving, "shell")?;
+            let (shell, _) = serving.between_requests();
+            Ok(shell.return_transaction()?)
+        })
     }
 
     /// Has `wait` report when the epoll descriptor that this returns has an event.
     fn watch_events(&self) -> Result<RawFd> {
-        let events = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(std::io::Error::from)?;
+        let events = epoll::create(epoll::CreateFlags::CLOEXEC)
+            .map_err(|error| ErrorKind::System.because(error))?;
         claim(&self.serving, "shell")?
             .shell
             .watch_descriptor(&events)?;
@@ -159,8 +184,7 @@ impl Shell {
         work: &Bound<'py, PyAny>,
     ) -> PyResult<Bound<'py, PyAny>> {
         let mut serving = claim(&self.serving, "shell")?;
-        let over = || Failure::from(ErrorKind::State.because("the transaction is over"));
-        let mut transaction = serving.transaction(number).ok_or_else(over)?;
+        let (mut transaction, _) = serving.in_hand(number)?;
         transaction.as_generic(|| work.call0())
     }
 }

@@ -4,8 +4,8 @@
 class Error(Exception):
     """A failed call. Its text is safe to print, whatever the partner put in it."""
 
-    code: int = 20
-    """The CPI-C return code."""
+    code: int | None = None
+    """The CPI-C return code, if the error is a conversation's."""
     detail: str = ""
     """The cause as the scheduler or the partner gave it, unescaped."""
     exit_status: int | None = None
@@ -104,6 +104,42 @@ class SystemFailure(Error):
     """The operating system refused something."""
 
 
+class NotFound(Error):
+    """There is no such durable request, or it is someone else's."""
+
+
+class Held(Error):
+    """A delivery, a consumer or a transaction has the durable request."""
+
+
+class LimitReached(Refused):
+    """The queue, the request or the transaction is past one of its limits."""
+
+
+class StillWaiting(Error, TimeoutError):
+    """The wait ended first. The durable request goes on."""
+
+
+class RequestFailed(Error):
+    """The durable request failed for good, or was cancelled."""
+
+
+class ReplyLost(Error):
+    """The work has committed, but its reply did not arrive."""
+
+
+class OutcomeUnknown(Error):
+    """The call may or may not have taken effect."""
+
+
+class RolledBack(Error):
+    """The global transaction was backed out."""
+
+
+class HeuristicOutcome(Error):
+    """The global transaction committed, but a resource ended its part another way."""
+
+
 _RENAMED = {
     "Protocol": ProtocolError,
     "Parameter": ParameterError,
@@ -117,7 +153,7 @@ def class_of(kind: str) -> type[Error]:
     return _RENAMED.get(kind) or globals()[kind]
 
 
-def make(kind: str, text: str, detail: str, code: int, exit_status: int | None) -> Error:
+def make(kind: str, text: str, detail: str, code: int | None, exit_status: int | None) -> Error:
     error = class_of(kind)(text)
     error.code, error.detail, error.exit_status = code, detail, exit_status
     return error

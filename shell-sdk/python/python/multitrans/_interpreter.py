@@ -6,11 +6,13 @@ Python holds copies and caches of its own.
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import io
 import os
 import signal
 import sys
+from collections.abc import Iterator
 
 from ._native import User
 
@@ -57,6 +59,16 @@ class Interpreter:
             self._environ.update(user._variables())
         if tempfile := sys.modules.get("tempfile"):
             tempfile.tempdir = self._temporary_directory  # type: ignore[attr-defined]
+
+    @contextlib.contextmanager
+    def own_variables(self) -> Iterator[None]:
+        own = self._own_user._variables()
+        callers = {name: self._environ[name] for name in own.keys() & self._environ.keys()}
+        self._environ.update({name: own[name] for name in callers})
+        try:
+            yield
+        finally:
+            self._environ.update(callers)
 
     def leave(self) -> None:
         """Also runs before the first request, when it notes how start-up has left things."""

@@ -15,9 +15,10 @@ from ._conversation import Conversation
 from ._errors import Ended, PartnerError, StateError
 from ._interpreter import Interpreter
 from ._native import User
+from ._syncpoint import GlobalTransaction
 
 if TYPE_CHECKING:
-    from _typeshed import FileDescriptorLike
+    from _typeshed import FileDescriptorLike, ReadableBuffer
 
 _T = TypeVar("_T")
 
@@ -26,18 +27,41 @@ class Transaction(Conversation):
     """A request in hand. The process runs as its caller until the shell asks for the next."""
 
     _ends_later = True
+    _work: GlobalTransaction | None = None
 
     user: User | None
     """Who sent the request, as the scheduler authenticated them. None if it has no user."""
 
     def __init__(
-        self, shell: _native.Shell, channel: _native.Channel, number: int, user: User | None
+        self, shell: Shell, channel: _native.Channel, number: int, user: User | None
     ) -> None:
         self._shell, self._channel, self._number, self.user = shell, channel, number, user
 
     def as_generic(self, work: Callable[[], _T]) -> _T:
-        """Runs `work` with the generic ID's ids, on every thread. It can't use the conversation."""
-        return self._shell.as_generic(self._number, work)
+        """Runs `work` as the generic ID, on every thread. It can't use the conversation."""
+
+        def work_with_own_variables() -> _T:
+            with self._shell._interpreter.own_variables():
+                return work()
+
+        return self._shell._native.as_generic(self._number, work_with_own_variables)
+
+    def begin(self) -> GlobalTransaction:
+        """Begins a global transaction, for `with`. One that is never committed backs out."""
+        if self._work and self._work.is_open:
+            raise StateError("a global transaction is open already")
+        self._work = GlobalTransaction(_native.Work(self._shell._native, self._number))
+        return self._work
+
+    def reply(self, record: ReadableBuffer) -> None:
+        """Sends the last record, and ends the conversation.
+
+        It first commits an open global transaction, which stores a durable request's reply.
+        """
+        if self._work and self._work.is_open:
+            record = _native.as_bytes(record)
+            self._work._commit(record)
+        self._channel.reply(record)
 
     def __exit__(  # type: ignore[override]
         self,
@@ -109,7 +133,7 @@ class Shell:
             found = self._native.wait(timeout, generic)
             if not isinstance(found, str):
                 self._interpreter.enter(None if generic else found[2])
-                return Transaction(self._native, *found)
+                return Transaction(self, *found)
             if found != "event":
                 self.must_end = found == "must end"
                 return None

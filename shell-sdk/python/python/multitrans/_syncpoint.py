@@ -1,0 +1,74 @@
+"""Work that commits as a whole."""
+
+from __future__ import annotations
+
+from types import TracebackType
+from typing import TYPE_CHECKING, Any
+
+from . import _native
+from ._conversation import describe
+from ._errors import StateError
+from ._queue import Receipt
+
+if TYPE_CHECKING:
+    import psycopg
+    from _typeshed import ReadableBuffer
+
+
+class GlobalTransaction:
+    """Database work, further requests and the consumption of a durable request: all, or none.
+
+    As a context manager it commits at the end of the block, or after an exception backs out.
+    """
+
+    def __init__(self, work: _native.Work) -> None:
+        self._work = work
+        self.is_open = True
+        self.request_id = work.request_id
+        """The durable request that a commit consumes. None in a plain conversation."""
+
+    def postgres(self, resource: str) -> psycopg.Connection[Any]:
+        """The warm psycopg connection to a resource of the profile, as part of this transaction.
+
+        It refuses `commit` and `rollback`, and any use once this transaction has ended.
+        """
+        from ._postgres import Driver
+
+        return self._open().enlist_postgres(resource, Driver()).lend_to(self)
+
+    def put(self, tp: str, data: ReadableBuffer, *, key: str | None = None) -> Receipt:
+        """Puts a durable request, as this conversation's user, if the transaction commits."""
+        return Receipt(*self._open().put(tp, key, _native.as_bytes(data)))
+
+    def commit(self) -> None:
+        """Commits everything, or else backs it out and raises `RolledBack`."""
+        self._commit(None)
+
+    def back_out(self, reason: str = "the TP backed out") -> None:
+        """Undoes everything. A durable request has then failed for `reason`."""
+        if self.is_open:
+            self.is_open = False
+            self._work.back_out(reason)
+
+    def _commit(self, reply: bytes | None) -> None:
+        work, self.is_open = self._open(), False
+        work.commit(reply)
+
+    def _open(self) -> _native.Work:
+        if not self.is_open:
+            raise StateError("the global transaction has ended")
+        return self._work
+
+    def __enter__(self) -> GlobalTransaction:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if error is not None:
+            self.back_out(describe(error))
+        elif self.is_open:
+            self.commit()

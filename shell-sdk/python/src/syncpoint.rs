@@ -1,0 +1,116 @@
+//! Global transactions, and psycopg as the SDK's PostgreSQL driver.
+
+use std::sync::{Arc, Mutex};
+
+use multitrans_sdk::Transaction;
+use multitrans_sdk::queue::{self, RequestId};
+use multitrans_sdk::syncpoint::{PostgresDriver, PostgresResource, SqlError, SqlRow, Syncpoint};
+use pyo3::prelude::*;
+use pyo3::types::PyString;
+
+use crate::errors::{Result, claim};
+use crate::shell::{Serving, Shell};
+
+/// The package's `_postgres.Driver`.
+struct Psycopg(Py<PyAny>);
+
+impl Psycopg {
+    fn call<T>(&self, call: impl FnOnce(&Bound<'_, PyAny>) -> PyResult<T>) -> Result<T, SqlError> {
+        Python::attach(|py| {
+            call(self.0.bind(py)).map_err(|error| {
+                let error = error.value(py);
+                let state = error.getattr("sqlstate").and_then(|state| state.extract());
+                SqlError {
+                    state: state.unwrap_or_default(),
+                    message: error.to_string(),
+                }
+            })
+        })
+    }
+}
+
+impl PostgresDriver for Psycopg {
+    fn connect(&mut self, connection: &str) -> Result<(), SqlError> {
+        self.call(|driver| driver.call_method1("connect", (connection,)).map(drop))
+    }
+
+    fn disconnect(&mut self) {
+        // The connection is dropped whether or not it says goodbye.
+        let _ = self.call(|driver| driver.call_method0("disconnect").map(drop));
+    }
+
+    fn query(&mut self, sql: &str) -> Result<Vec<SqlRow>, SqlError> {
+        self.call(|driver| driver.call_method1("query", (sql,))?.extract())
+    }
+}
+
+/// A global transaction of one request.
+#[pyclass(frozen, module = "multitrans._native")]
+pub struct Work {
+    serving: Arc<Mutex<Serving>>,
+    number: u64,
+    #[pyo3(get)]
+    request_id: Option<RequestId>,
+}
+
+impl Work {
+    fn run<T: Send>(
+        &self,
+        py: Python<'_>,
+        call: impl FnOnce(&mut Syncpoint, &mut Transaction<'_>) -> queue::Result<T> + Send,
+    ) -> Result<T> {
+        py.detach(|| {
+            let mut serving = claim(&self.serving, "shell")?;
+            let (mut request, syncpoint) = serving.in_hand(self.number)?;
+            Ok(call(syncpoint, &mut request)?)
+        })
+    }
+}
+
+#[pymethods]
+impl Work {
+    #[new]
+    fn new(shell: &Bound<'_, Shell>, number: u64) -> Result<Self> {
+        let mut work = Self {
+            serving: shell.get().serving.clone(),
+            number,
+            request_id: None,
+        };
+        work.request_id = work.run(shell.py(), |syncpoint, request| {
+            syncpoint.start(request).map(|()| syncpoint.request_id())
+        })?;
+        Ok(work)
+    }
+
+    fn put(
+        &self,
+        py: Python<'_>,
+        tp: &str,
+        key: Option<&str>,
+        data: &[u8],
+    ) -> Result<(RequestId, bool)> {
+        let receipt = self.run(py, |syncpoint, _| syncpoint.put(tp, key, data))?;
+        Ok((receipt.id, receipt.repeated))
+    }
+
+    /// Returns the resource's driver, which is `driver` only the first time.
+    fn enlist_postgres(&self, py: Python<'_>, name: &str, driver: Py<PyAny>) -> Result<Py<PyAny>> {
+        self.run(py, |syncpoint, request| {
+            let make = || PostgresResource::new(Psycopg(driver));
+            let resource = syncpoint.enlist(request, name, make)?;
+            Ok(Python::attach(|py| resource.0.clone_ref(py)))
+        })
+    }
+
+    fn commit(&self, py: Python<'_>, reply: Option<&[u8]>) -> Result<()> {
+        self.run(py, |syncpoint, _| syncpoint.commit(reply))
+    }
+
+    fn back_out(&self, reason: &Bound<'_, PyString>) -> Result<()> {
+        let text = reason.to_string_lossy();
+        self.run(reason.py(), |syncpoint, _| {
+            syncpoint.back_out(&text);
+            Ok(())
+        })
+    }
+}
