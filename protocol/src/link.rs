@@ -74,6 +74,7 @@ pub struct Attachment {
 pub enum Order {
     /// An [`Attachment`] waits on the socket.
     Attach,
+    /// Answered by [`Report::Detached`].
     Detach(SessionId),
     /// Answered by [`Report::Started`] or [`Report::Skipped`].
     Offer(SessionId, Generation),
@@ -125,6 +126,8 @@ pub enum Report {
     },
     /// A request was posted in this session, and the shell will not take it.
     PassedOn(SessionId),
+    /// No further report will name this session.
+    Detached(SessionId),
 }
 
 pub fn nanoseconds(time: Duration) -> u64 {

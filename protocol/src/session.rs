@@ -2,7 +2,7 @@
 
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use multitrans_os::shared_memory::SharedMemory;
 
@@ -27,6 +27,7 @@ const TO_CALLER: Direction = Direction::at(192, 4096 + RING_CAPACITY);
 const GREW: usize = 320;
 const EXIT_STATUS: usize = 328;
 const REASON_LENGTH: usize = 336;
+const READ: usize = 384;
 const REASON: usize = 1024;
 const SIZE: usize = 4096 + 2 * RING_CAPACITY;
 const _: () = assert!(REASON + MOST_REASON <= TO_TP.ring.data);
@@ -129,6 +130,7 @@ impl SessionMemory {
             direction.ring.clear(&self.0);
             self.0.word(direction.request_to_send).store(0, Relaxed);
         }
+        self.0.word(READ).store(0, Relaxed);
         self.0.word(EXIT_STATUS).store(0, Relaxed);
         self.0.word(REASON_LENGTH).store(0, Relaxed);
         let flags = [options.confirm, options.basic, options.duplex].map(u8::from);
@@ -189,6 +191,18 @@ impl SessionMemory {
 
     pub(crate) fn note_growth(&self) {
         self.0.word(GREW).store(1, Relaxed);
+    }
+
+    /// Caller: says that it will read nothing more of this conversation.
+    pub fn note_read(&self) {
+        self.0.word(READ).store(1, Release);
+    }
+
+    /// Frees the rings' pages, in a session that is retired and idle, unless a reply is unread.
+    pub fn discard_rings(&self) {
+        if self.0.word(READ).load(Acquire) != 0 {
+            let _ = self.0.discard_from(TO_TP.ring.data);
+        }
     }
 
     /// Whether a large conversation has left many pages resident.

@@ -214,6 +214,7 @@ impl Drop for Caller {
             && session.memory.raw().is_mapped()
             && !session.memory.gate().load().retired
         {
+            session.memory.note_read();
             self.client.keep(route, session);
         }
     }

@@ -42,8 +42,8 @@ pub struct Conversation {
     /// On the monotonic clock.
     deadline: Option<Duration>,
     nonblocking: bool,
-    /// The bell as it stood before the last attempt.
-    mark: Mark,
+    /// The bell as it stood before the first call that has blocked since the last wait.
+    mark: Option<Mark>,
     /// `receive` has returned the partner's last record, and has yet to say that it was the last.
     owes_none: bool,
     /// What `receive` or `receive_all` had gathered when it would have blocked.
@@ -72,7 +72,7 @@ impl Conversation {
     }
 
     fn new(endpoint: Endpoint, role: Role, deadline: Option<Duration>) -> Self {
-        let (mark, gathered) = (Mark::default(), Vec::new());
+        let (mark, gathered) = (None, Vec::new());
         Self {
             endpoint,
             role,

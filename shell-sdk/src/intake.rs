@@ -84,6 +84,7 @@ impl Intake {
                     {
                         self.stand_down(reporter);
                     }
+                    reporter.report(Report::Detached(id));
                 }
                 Some(Order::Offer(id, generation)) => {
                     self.stand_down(reporter);

@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use multitrans_os::socket;
+use multitrans_protocol::bell::Mark;
 use multitrans_protocol::endpoint::Endpoint;
 use multitrans_protocol::patience::Patience;
 use multitrans_protocol::session::Side;
@@ -41,7 +42,10 @@ impl Conversation {
     /// passes. It may return sooner.
     pub fn wait(&mut self, timeout: Option<Duration>) -> Result<()> {
         let bell = self.endpoint.session().bell(self.side());
-        if self.closed || wait_actively(|| bell.mark() != self.mark) {
+        let Some(mark) = self.mark.take().filter(|_| !self.closed) else {
+            return Ok(());
+        };
+        if wait_actively(|| bell.mark() != mark) {
             return Ok(());
         }
         crate::interruption::check()?;
@@ -50,7 +54,7 @@ impl Conversation {
             Role::Caller(caller) => caller.owes_doorbell().then_some(STANDBY_GRACE),
             Role::Tp(serving) => serving.note_waiting(),
         };
-        if self.arm_bell() {
+        if self.arm_bell(mark) {
             let timeout = [timeout, left, pause].into_iter().flatten().min();
             let mut descriptors = [PollFd::from_borrowed_fd(self.as_fd(), PollFlags::IN)];
             socket::poll(&mut descriptors, timeout)?;
@@ -67,13 +71,13 @@ impl Conversation {
     ///
     /// Ask for the descriptor afresh each time: it changes if the request moves to a new session.
     pub fn arm(&mut self) -> Result<bool> {
-        if self.closed || self.endpoint.has_hung_up() {
+        let Some(mark) = self.mark.take().filter(|_| !self.closed) else {
             return Ok(false);
-        }
+        };
         self.time_left()?;
         self.tell_dispatcher();
         self.absorb_wakes();
-        Ok(!self.endpoint.has_hung_up() && self.arm_bell())
+        Ok(!self.endpoint.has_hung_up() && self.arm_bell(mark))
     }
 
     /// The time until the deadline. Past it, this abends the conversation and fails.
@@ -83,8 +87,8 @@ impl Conversation {
         })
     }
 
-    fn arm_bell(&self) -> bool {
-        self.endpoint.session().bell(self.side()).arm(self.mark)
+    fn arm_bell(&self, mark: Mark) -> bool {
+        self.endpoint.session().bell(self.side()).arm(mark)
     }
 
     fn absorb_wakes(&mut self) {
@@ -133,9 +137,12 @@ impl Conversation {
             );
         }
         loop {
-            self.mark = self.endpoint.session().bell(self.side()).mark();
+            let mark = self.endpoint.session().bell(self.side()).mark();
             let result = call(&mut self.endpoint);
             let blocked = matches!(&result, Err(error) if error.kind() == ErrorKind::WouldBlock);
+            if blocked {
+                self.mark.get_or_insert(mark);
+            }
             if self.state() == State::Reset {
                 self.close(result.as_ref().err().map(Error::kind));
                 return result;

@@ -1,0 +1,227 @@
+//! `multitrans call`: one conversation, streamed in constant memory.
+
+use std::ffi::OsString;
+use std::io::{self, IsTerminal, Write};
+use std::ops::Range;
+use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Context;
+use multitrans_os::socket::poll;
+use multitrans_sdk::{Allocate, Client, Conversation, Error, ErrorKind, Piece, State};
+use rustix::event::{PollFd, PollFlags};
+
+const CHUNK: usize = 64 << 10;
+
+/// Who is called, and for whom.
+#[derive(clap::Args)]
+pub struct Addressee {
+    /// A TP's name or alias, or a destination name
+    tp: String,
+    /// Act for this user (root and trusted accounts only)
+    #[arg(long, value_name = "NAME")]
+    user: Option<String>,
+    /// Send no user, so that the request runs under the generic ID
+    #[arg(long, conflicts_with = "user")]
+    anonymous: bool,
+    /// Give up on a conversation after this long, such as 10s
+    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    timeout: Option<Duration>,
+}
+
+impl Addressee {
+    pub fn allocate(&self) -> Allocate {
+        let allocate = Allocate {
+            timeout: self.timeout,
+            ..Allocate::tp(&self.tp)
+        };
+        match &self.user {
+            Some(user) => allocate.for_user(user),
+            None if self.anonymous => allocate.anonymous(),
+            None => allocate,
+        }
+    }
+}
+
+#[derive(clap::Args)]
+#[command(after_help = crate::exit::CODES)]
+pub struct Call {
+    #[command(flatten)]
+    addressee: Addressee,
+    /// Send this [default: standard input; nothing if that is a terminal, unless the TP is a stdio program]
+    #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
+    data: Option<OsString>,
+}
+
+impl Call {
+    pub fn run(self, socket: PathBuf) -> anyhow::Result<ExitCode> {
+        let mut conversation = Client::at(socket).allocate(self.addressee.allocate().duplex())?;
+        conversation.set_nonblocking(true);
+        let reads_stdin =
+            self.data.is_none() && (conversation.partner_is_stdio() || !io::stdin().is_terminal());
+        let input = self.data.map_or_else(Vec::new, OsString::into_vec);
+        let mut exchange = Exchange {
+            unsent: 0..input.len(),
+            input,
+            sending: if reads_stdin {
+                Sending::Stdin
+            } else {
+                Sending::LastPiece
+            },
+            // A shell is not held for a request that has not begun, but a program may need no input.
+            worth_flushing: conversation.partner_is_stdio(),
+            partner_error: None,
+            conversation,
+        };
+        match (exchange.run(), exchange.conversation.exit_status()) {
+            // The program has said what it had to on stderr.
+            (Err(_), Some(status)) => Ok(status.into()),
+            (result, _) => result.map(|()| ExitCode::SUCCESS),
+        }
+    }
+}
+
+/// The request is one record, whatever pieces it is read in.
+#[derive(Clone, Copy, PartialEq)]
+enum Sending {
+    Stdin,
+    LastPiece,
+    Turn,
+    Done,
+}
+
+struct Exchange {
+    conversation: Conversation,
+    input: Vec<u8>,
+    unsent: Range<usize>,
+    sending: Sending,
+    worth_flushing: bool,
+    /// A TP usually explains its `send_error` in what follows, so that is printed first.
+    partner_error: Option<Error>,
+}
+
+impl Exchange {
+    fn run(&mut self) -> anyhow::Result<()> {
+        let mut buffer = vec![0; CHUNK];
+        while self.conversation.state() != State::Reset {
+            if self.wants_input() && is_readable(&io::stdin())? {
+                self.read_input()?;
+            }
+            let sent = self.send();
+            let sent = self.sort_out(sent)?;
+            let received =
+                self.conversation.state() != State::Reset && self.receive(&mut buffer)?;
+            if !sent && !received && self.conversation.state() != State::Reset {
+                self.wait()?;
+            }
+        }
+        self.partner_error
+            .take()
+            .map_or(Ok(()), |error| Err(error.into()))
+    }
+
+    fn wants_input(&self) -> bool {
+        self.sending == Sending::Stdin && self.unsent.is_empty()
+    }
+
+    fn read_input(&mut self) -> anyhow::Result<()> {
+        self.input.resize(CHUNK, 0);
+        let length =
+            rustix::io::retry_on_intr(|| rustix::io::read(io::stdin(), &mut self.input[..]))
+                .context("can't read standard input")?;
+        self.unsent = 0..length;
+        self.worth_flushing = true;
+        if length == 0 {
+            self.sending = Sending::LastPiece;
+        }
+        Ok(())
+    }
+
+    fn send(&mut self) -> multitrans_sdk::Result<()> {
+        let unsent = &self.input[self.unsent.clone()];
+        match self.sending {
+            Sending::Stdin if unsent.is_empty() => return Err(ErrorKind::WouldBlock.into()),
+            Sending::Stdin => {
+                self.unsent.start += self.conversation.send_piece(unsent, Piece::Part)?
+            }
+            Sending::LastPiece => {
+                self.unsent.start += self.conversation.send_piece(unsent, Piece::Record)?;
+                if self.unsent.is_empty() {
+                    self.sending = Sending::Turn;
+                }
+            }
+            Sending::Turn => {
+                self.conversation.turn_over()?;
+                self.sending = Sending::Done;
+            }
+            // The TP has given the turn back, and there is no more to say.
+            Sending::Done if self.conversation.state().has_turn() => {
+                self.conversation.deallocate()?
+            }
+            Sending::Done => return Err(ErrorKind::WouldBlock.into()),
+        }
+        Ok(())
+    }
+
+    /// Returns whether the call made progress.
+    fn sort_out(&mut self, result: multitrans_sdk::Result<()>) -> multitrans_sdk::Result<bool> {
+        let Err(error) = result else { return Ok(true) };
+        match error.kind() {
+            ErrorKind::WouldBlock => return Ok(false),
+            // The TP has ended without reading all, as `head` does.
+            ErrorKind::Deallocated => {}
+            ErrorKind::PartnerError
+            | ErrorKind::PartnerErrorPurging
+            | ErrorKind::PartnerErrorTruncating => self.partner_error = Some(error),
+            _ => return Err(error),
+        }
+        self.sending = Sending::Done;
+        Ok(true)
+    }
+
+    fn receive(&mut self, buffer: &mut [u8]) -> anyhow::Result<bool> {
+        if self.sending == Sending::Done && self.conversation.state().has_turn() {
+            return Ok(false);
+        }
+        let received = self.conversation.receive_early(buffer);
+        if let Ok(received) = &received {
+            let data = &buffer[..received.length];
+            match received.piece {
+                Some(Piece::Diagnostic) => io::stderr().write_all(data)?,
+                _ => io::stdout()
+                    .write_all(data)
+                    .and_then(|()| io::stdout().flush())?,
+            }
+        }
+        Ok(self.sort_out(received.map(drop))?)
+    }
+
+    fn wait(&mut self) -> anyhow::Result<()> {
+        if !self.wants_input() {
+            return Ok(self.conversation.wait(None)?);
+        }
+        if std::mem::take(&mut self.worth_flushing) {
+            return Ok(self.conversation.flush()?);
+        }
+        if self.conversation.arm()? {
+            let (timeout, stdin) = (self.conversation.time_left()?, io::stdin());
+            poll(
+                &mut [
+                    PollFd::new(&stdin, PollFlags::IN),
+                    PollFd::new(&self.conversation, PollFlags::IN),
+                ],
+                timeout,
+            )?;
+        }
+        Ok(())
+    }
+}
+
+fn is_readable(descriptor: &impl AsFd) -> io::Result<bool> {
+    let mut descriptors = [PollFd::new(descriptor, PollFlags::IN)];
+    poll(&mut descriptors, Some(Duration::ZERO))?;
+    Ok(!descriptors[0].revents().is_empty())
+}

@@ -1,0 +1,55 @@
+//! `multitrans check`.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{bail, ensure};
+use multitrans_scheduler::Source;
+
+#[derive(clap::Args)]
+pub struct Check {
+    /// The main file [default: the one that `serve` would use]
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+}
+
+impl Check {
+    pub fn run(self) -> anyhow::Result<ExitCode> {
+        let source = Source::find(self.config, None)?;
+        let Some(file) = &source.file else {
+            bail!("there is no configuration to check; name one with --config")
+        };
+        let settings = source.load()?;
+        let findings = multitrans_scheduler::check(&settings)?;
+        for warning in &findings.warnings {
+            let line = warning
+                .line()
+                .map(|line| format!(":{line}"))
+                .unwrap_or_default();
+            eprintln!(
+                "warning: {}{line}: {}; {}",
+                warning.path.display(),
+                warning.message,
+                warning.help
+            );
+        }
+        let problems = settings
+            .problems
+            .iter()
+            .chain(&findings.problems)
+            .inspect(|problem| eprintln!("{problem}\n"))
+            .count();
+        ensure!(problems == 0, "{}: {problems} to correct", file.display());
+        println!(
+            "{}: no mistakes; profiles: {}",
+            file.display(),
+            settings.profiles.len()
+        );
+        if !rustix::process::geteuid().is_root() {
+            println!(
+                "Checked for a scheduler without root. As root, this also checks accounts and who can alter the files."
+            );
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}

@@ -1,0 +1,160 @@
+//! Describes the profiles, and the choice among them, to operators and users.
+
+use multitrans_profiles::{Level, Profile};
+use multitrans_protocol::Result;
+use multitrans_protocol::control::{Principal, Target};
+use multitrans_protocol::operator::{Explanation, ProfileSummary};
+use serde_json::Value;
+
+use super::blueprint::schedule_of;
+use super::verdict::tp_name;
+use super::{Admission, Ask, Rights};
+
+impl Admission {
+    /// An ordinary user gets the profiles that they may call.
+    pub async fn summaries(&self, rights: &Rights) -> Vec<ProfileSummary> {
+        let (catalog, mut summaries) = (self.catalog(), Vec::new());
+        for entry in &catalog.entries {
+            let ask = Ask {
+                peer: rights.uid,
+                target: Target::Tp(entry.profile.name.clone()),
+                principal: Principal::Myself,
+            };
+            if rights.operator
+                || self
+                    .judge(&catalog, &ask)
+                    .await
+                    .is_ok_and(|verdict| std::sync::Arc::ptr_eq(&verdict.entry, entry))
+            {
+                summaries.push(summary(&entry.profile, rights));
+            }
+        }
+        summaries
+    }
+
+    pub async fn explain(
+        &self,
+        tp: String,
+        user: Option<String>,
+        rights: &Rights,
+    ) -> Result<Explanation> {
+        let catalog = self.catalog();
+        // An operator may ask about anyone, as root could act for anyone.
+        let peer = if rights.operator && user.is_some() && self.only_user.is_none() {
+            0
+        } else {
+            rights.uid
+        };
+        let ask = Ask {
+            peer,
+            target: Target::Tp(tp),
+            principal: user.map_or(Principal::Myself, Principal::User),
+        };
+        let verdict = self
+            .judge_afresh(&catalog, &ask)
+            .await
+            .map(|verdict| verdict.ground);
+        let account = self.principal(&catalog, &ask).await?;
+        let name = tp_name(&catalog, &ask.target)?;
+        let winner = self.choose(&catalog, name, account.as_deref()).await.ok();
+        let user = account.as_ref().map(|account| account.user.name.clone());
+        let mut candidates = Vec::new();
+        for entry in catalog.named(name) {
+            let fits = match (&entry.profile.level, &account) {
+                (Level::System, _) => true,
+                (Level::User(name), _) => user.as_ref() == Some(name),
+                (Level::Group(name), Some(account)) => self
+                    .first_group_of(&catalog, account, std::slice::from_ref(name))
+                    .await?
+                    .is_some(),
+                (Level::Group(_), None) => false,
+            };
+            let why = match winner.as_ref().filter(|_| fits) {
+                Some(winner) if std::sync::Arc::ptr_eq(winner, entry) => {
+                    "chosen: the narrowest that fits".to_owned()
+                }
+                Some(winner) => format!(
+                    "fits, but the profile for {} comes first",
+                    winner.profile.level
+                ),
+                None if rights.operator => format!("is for {} only", entry.profile.level),
+                None => continue,
+            };
+            candidates.push((summary(&entry.profile, rights), why));
+        }
+        Ok(Explanation {
+            user,
+            candidates,
+            verdict,
+        })
+    }
+}
+
+fn summary(profile: &Profile, rights: &Rights) -> ProfileSummary {
+    let mut settings = Vec::new();
+    if rights.operator {
+        spell("", as_written(profile), &mut settings);
+    }
+    ProfileSummary {
+        name: profile.name.clone(),
+        aliases: profile.aliases.clone(),
+        level: profile.level.to_string(),
+        active: profile.active,
+        schedule: schedule_of(profile),
+        class: profile.class.clone(),
+        path: profile.path.clone(),
+        settings,
+    }
+}
+
+/// The profile's fields, with the few that a file spells differently put right.
+fn as_written(profile: &Profile) -> Value {
+    let mut value = serde_json::to_value(profile).unwrap_or_default();
+    if let Some(fields) = value.as_object_mut() {
+        fields.retain(|key, _| {
+            !["path", "level", "executable", "allow_everyone"].contains(&key.as_str())
+        });
+        let everyone = profile.allow_everyone.then(|| "*".to_owned());
+        fields.insert(
+            "allow_users".into(),
+            everyone
+                .into_iter()
+                .chain(profile.allow_users.clone())
+                .collect(),
+        );
+        fields.insert("umask".into(), format!("{:03o}", profile.umask).into());
+        match &profile.level {
+            Level::User(name) => fields.insert("user".into(), name.as_str().into()),
+            Level::Group(name) => fields.insert("group".into(), name.as_str().into()),
+            Level::System => None,
+        };
+    }
+    value
+}
+
+fn spell(key: &str, value: Value, settings: &mut Vec<(String, String)>) {
+    match (
+        serde_json::from_value::<std::time::Duration>(value.clone()),
+        value,
+    ) {
+        (_, Value::Null) => {}
+        (Ok(duration), Value::Object(_)) => settings.push((
+            key.into(),
+            format!("\"{}\"", humantime::format_duration(duration)),
+        )),
+        (_, Value::Object(fields)) => {
+            for (name, value) in fields {
+                spell(
+                    &if key.is_empty() {
+                        name
+                    } else {
+                        format!("{key}.{name}")
+                    },
+                    value,
+                    settings,
+                );
+            }
+        }
+        (_, value) => settings.push((key.into(), value.to_string())),
+    }
+}

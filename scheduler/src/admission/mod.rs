@@ -1,0 +1,344 @@
+//! Decides who may call what, as whom, and keeps those decisions true as the directory changes.
+
+mod blueprint;
+mod catalog;
+mod ceiling;
+mod directory;
+mod explain;
+mod pam;
+mod survey;
+mod verdict;
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use multitrans_profiles::{Config, Problem, Profile};
+use multitrans_protocol::control::{Principal, Target};
+use multitrans_protocol::{ErrorKind, Result};
+use tokio::task::JoinSet;
+
+pub use self::blueprint::Blueprint;
+use self::catalog::{Catalog, Registry};
+use self::directory::Directory;
+pub use self::directory::{Account, own_account};
+pub use self::pam::pam_helper;
+use self::survey::Survey;
+pub use self::survey::{Findings, check};
+use self::verdict::Verdict;
+use crate::dispatcher::{Dispatcher, Handle};
+use crate::policy::{TpId, Uid};
+
+/// What a process, whose uid the kernel has vouched for, asks to do.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Ask {
+    pub peer: Uid,
+    pub target: Target,
+    pub principal: Principal,
+}
+
+/// Leave for sessions to call one TP as one account.
+#[derive(Debug)]
+pub struct Grant {
+    pub tp: TpId,
+    /// The generic ID if the requests have no user.
+    pub account: Arc<Account>,
+    pub anonymous: bool,
+    peer: Uid,
+    revoked: AtomicBool,
+    used: AtomicBool,
+}
+
+impl Grant {
+    pub fn is_current(&self) -> bool {
+        !self.revoked.load(Relaxed) && self.account.is_current()
+    }
+
+    pub fn note_use(&self) {
+        self.used.store(true, Relaxed);
+    }
+
+    /// Whether its conversations are that user's own work.
+    pub fn is_for(&self, uid: Uid) -> bool {
+        uid == if self.anonymous {
+            self.peer
+        } else {
+            self.account.user.uid
+        }
+    }
+}
+
+/// What someone who runs an operator's command may see and do.
+pub struct Rights {
+    pub uid: Uid,
+    pub name: String,
+    pub operator: bool,
+    pub trusted: bool,
+}
+
+struct State {
+    catalog: Arc<Catalog>,
+    registry: Registry,
+    /// Those made since the catalog was, which further sessions may share.
+    grants: HashMap<Ask, Arc<Grant>>,
+    /// Older ones that sessions still hold.
+    outstanding: Vec<(Ask, Arc<Grant>)>,
+}
+
+pub struct Admission {
+    directory: Directory,
+    dispatcher: Handle,
+    /// The only user of a scheduler that was started without root.
+    pub only_user: Option<Arc<Account>>,
+    state: Mutex<State>,
+    /// Held from the look-ups for a catalog to its use, so that an older one never wins.
+    updating: tokio::sync::Mutex<()>,
+}
+
+impl Admission {
+    /// Knows no TP until [`Self::load`].
+    pub fn new(config: &Config, only_user: Option<Arc<Account>>, dispatcher: Handle) -> Arc<Self> {
+        let on_change = dispatcher.clone();
+        let catalog = Arc::new(Catalog::empty(config.clone()));
+        Arc::new(Self {
+            directory: Directory::new(move || on_change.tell(Dispatcher::sweep_soon)),
+            dispatcher,
+            only_user,
+            state: Mutex::new(State {
+                catalog,
+                registry: Registry::default(),
+                grants: HashMap::new(),
+                outstanding: Vec::new(),
+            }),
+            updating: tokio::sync::Mutex::new(()),
+        })
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().expect("no panic under this lock")
+    }
+
+    fn catalog(&self) -> Arc<Catalog> {
+        self.state().catalog.clone()
+    }
+
+    pub fn config(&self) -> Arc<Config> {
+        self.catalog().config.clone()
+    }
+
+    /// The profiles in force.
+    pub fn profiles(&self) -> Vec<Arc<Profile>> {
+        self.catalog()
+            .entries
+            .iter()
+            .map(|entry| entry.profile.clone())
+            .collect()
+    }
+
+    /// What is wrong with the profiles, as of the last load or refresh.
+    pub fn problems(&self) -> Vec<Problem> {
+        let catalog = self.catalog();
+        [&catalog.unreadable[..], &catalog.problems].concat()
+    }
+
+    pub fn has_working_profile(&self) -> bool {
+        self.catalog().entries.iter().any(|entry| entry.tp.is_ok())
+    }
+
+    /// The TP's own name, for one of its aliases or destinations.
+    pub fn own_name(&self, name: &str) -> Result<String> {
+        let (catalog, target) = (self.catalog(), Target::Tp(name.to_owned()));
+        let entry = catalog.named(verdict::tp_name(&catalog, &target)?).first();
+        entry
+            .map(|entry| entry.profile.name.clone())
+            .ok_or_else(|| verdict::unknown_tp(&catalog, name, None))
+    }
+
+    /// Whether `uid` may hold any number of sessions.
+    pub fn is_exempt(&self, uid: Uid) -> bool {
+        uid == 0 || self.catalog().trusted.contains(&uid)
+    }
+
+    pub async fn admit(&self, ask: Ask) -> Result<Arc<Grant>> {
+        if let Some(grant) = self
+            .state()
+            .grants
+            .get(&ask)
+            .filter(|grant| grant.is_current())
+        {
+            return Ok(grant.clone());
+        }
+        loop {
+            let catalog = self.catalog();
+            let Verdict {
+                entry,
+                account,
+                anonymous,
+                ..
+            } = self.judge_afresh(&catalog, &ask).await?;
+            let mut state = self.state();
+            if !Arc::ptr_eq(&state.catalog, &catalog) {
+                continue;
+            }
+            let tp = entry.tp.clone()?;
+            if let Some(wider) = state.registry.take_in(tp, &account, &catalog)? {
+                self.dispatcher.tell(|dispatcher| dispatcher.widen(wider));
+            }
+            let grant = Grant {
+                tp,
+                account,
+                anonymous,
+                peer: ask.peer,
+                revoked: false.into(),
+                used: true.into(),
+            };
+            // Every session's grant must be in the table, or a refresh would miss it.
+            let known = state.grants.remove(&ask).filter(|known| known.is_current());
+            let grant = known.unwrap_or_else(|| Arc::new(grant));
+            state.grants.insert(ask, grant.clone());
+            return Ok(grant);
+        }
+    }
+
+    /// Checks a request without opening a session. Returns its profile and the account it runs as.
+    #[expect(dead_code, reason = "for the durable queue")]
+    pub async fn check(&self, ask: &Ask) -> Result<(Arc<Profile>, Arc<Account>)> {
+        let Verdict { entry, account, .. } = self.judge_afresh(&self.catalog(), ask).await?;
+        Ok((entry.profile.clone(), account))
+    }
+
+    /// Nobody is refused on old information, so a user just added to a group gets in at once.
+    async fn judge_afresh(&self, catalog: &Catalog, ask: &Ask) -> Result<Verdict> {
+        let began = tokio::time::Instant::now();
+        match self.judge(catalog, ask).await {
+            Err(error) if matches!(error.kind(), ErrorKind::NotAllowed | ErrorKind::UnknownTp) => {
+                match self.directory.forget_user(ask.peer, &ask.principal, began) {
+                    true => self.judge(catalog, ask).await,
+                    false => Err(error),
+                }
+            }
+            verdict => verdict,
+        }
+    }
+
+    pub async fn rights(&self, uid: Uid) -> Result<Rights> {
+        let catalog = self.catalog();
+        if uid == 0 {
+            return Ok(Rights {
+                uid,
+                name: "root".into(),
+                operator: true,
+                trusted: true,
+            });
+        }
+        let account = self.peer_account(&catalog, uid).await?;
+        let operators = catalog.config.operators_group.as_slice();
+        let operator = self.only_user.is_some()
+            || self
+                .first_group_of(&catalog, &account, operators)
+                .await?
+                .is_some();
+        Ok(Rights {
+            uid,
+            name: account.user.name.clone(),
+            operator,
+            trusted: catalog.trusted.contains(&uid),
+        })
+    }
+
+    /// Puts these settings in force, and has every shell replaced. A profile that is `unreadable`,
+    /// or can't be run, keeps the version that is in force.
+    pub async fn load(
+        self: &Arc<Self>,
+        config: Config,
+        profiles: Vec<Profile>,
+        unreadable: Vec<Problem>,
+    ) {
+        let _updating = self.updating.lock().await;
+        let mut profiles: Vec<_> = profiles.into_iter().map(Arc::new).collect();
+        let broken: std::collections::HashSet<_> =
+            unreadable.iter().map(|problem| &problem.path).collect();
+        let still_fits = |profile: &Arc<Profile>| {
+            broken.contains(&profile.path) && config.classes.contains_key(&profile.class)
+        };
+        profiles.extend(self.profiles().into_iter().filter(still_fits));
+        self.update(Arc::new(config), profiles, unreadable, true)
+            .await;
+    }
+
+    /// Asks the directory again about everything that a session or a shell rests on.
+    pub async fn refresh(self: &Arc<Self>) {
+        let _updating = self.updating.lock().await;
+        let catalog = self.catalog();
+        self.update(
+            catalog.config.clone(),
+            catalog.wanted.clone(),
+            catalog.unreadable.clone(),
+            false,
+        )
+        .await;
+    }
+
+    async fn update(
+        self: &Arc<Self>,
+        config: Arc<Config>,
+        profiles: Vec<Arc<Profile>>,
+        unreadable: Vec<Problem>,
+        roll: bool,
+    ) {
+        self.directory.expire(config.directory_timeout).await;
+        let newcomers = self.state().registry.newcomers();
+        let survey = Survey::take(
+            &self.directory,
+            &config,
+            &profiles,
+            newcomers,
+            self.only_user.clone(),
+        )
+        .await;
+        let (catalog, grants) = {
+            let state = &mut *self.state();
+            let (catalog, classes) =
+                state
+                    .registry
+                    .rebuild(&state.catalog, config, profiles, unreadable, &survey, roll);
+            state.catalog = Arc::new(catalog);
+            let blueprints = state.registry.blueprints();
+            self.dispatcher
+                .tell(|dispatcher| dispatcher.configure(classes, blueprints));
+            // New sessions are judged anew from here on, while the old ones' grants are checked.
+            let grants: Vec<_> = state
+                .grants
+                .drain()
+                .chain(state.outstanding.drain(..))
+                .collect();
+            (state.catalog.clone(), grants)
+        };
+        let mut checks = JoinSet::new();
+        for (ask, grant) in grants {
+            let (admission, catalog) = (self.clone(), catalog.clone());
+            checks.spawn(async move { admission.recheck(&catalog, ask, grant).await });
+        }
+        checks.join_all().await;
+        let _ = self.dispatcher.ask(Dispatcher::sweep).await;
+    }
+
+    async fn recheck(&self, catalog: &Catalog, ask: Ask, grant: Arc<Grant>) {
+        if Arc::strong_count(&grant) == 1 {
+            return;
+        }
+        // Vetting a user takes a process, so a session that acts for an idle one is just closed.
+        let worth_checking =
+            grant.used.swap(false, Relaxed) || !matches!(ask.principal, Principal::User(_));
+        let holds = worth_checking
+            && self.judge(catalog, &ask).await.is_ok_and(|verdict| {
+                verdict.entry.tp == Ok(grant.tp) && verdict.account.serial == grant.account.serial
+            });
+        if holds {
+            self.state().outstanding.push((ask, grant));
+        } else {
+            grant.revoked.store(true, Relaxed);
+            self.dispatcher.tell(Dispatcher::sweep_soon);
+        }
+    }
+}

@@ -1,0 +1,279 @@
+//! The rules for one request: whose it is, which profile it gets, and whether that allows it.
+
+use std::sync::Arc;
+
+use multitrans_profiles::{Level, Profile, Schedule, closest, fold_name, select};
+use multitrans_protocol::control::{Principal, Target};
+use multitrans_protocol::{Error, ErrorKind, Result};
+
+use super::catalog::{Catalog, Entry};
+use super::ceiling::exists_here;
+use super::directory::{Account, Answer, Question};
+use super::{Admission, Ask};
+use crate::policy::Uid;
+
+pub struct Verdict {
+    pub entry: Arc<Entry>,
+    pub account: Arc<Account>,
+    pub anonymous: bool,
+    /// Why it is allowed.
+    pub ground: String,
+}
+
+fn not_allowed(why: impl std::fmt::Display) -> Error {
+    ErrorKind::NotAllowed.because(why)
+}
+
+impl Admission {
+    pub(super) async fn judge(&self, catalog: &Catalog, ask: &Ask) -> Result<Verdict> {
+        let user = self.principal(catalog, ask).await?;
+        let entry = self
+            .choose(catalog, tp_name(catalog, &ask.target)?, user.as_deref())
+            .await?;
+        let profile = &entry.profile;
+        let Some(account) = user else {
+            if !profile.anonymous {
+                return Err(not_allowed(format!(
+                    "{} takes no requests without a user, and root counts as none; name one with --user, or set `anonymous = true` in its profile",
+                    profile.name
+                )));
+            }
+            entry.tp.clone()?;
+            let account = entry.generic.clone().filter(|generic| generic.is_current());
+            let account = account.ok_or_else(|| {
+                ErrorKind::TryLater.because("the generic ID's account has just changed")
+            })?;
+            return Ok(Verdict {
+                entry,
+                account,
+                anonymous: true,
+                ground: "the profile has `anonymous = true`".into(),
+            });
+        };
+        let ground = self.ground(catalog, profile, &account).await?;
+        entry.tp.clone()?;
+        let name = &account.user.name;
+        if let Some(objection) = catalog
+            .bounds
+            .objection_to(&account.user)
+            .filter(|_| profile.schedule == Schedule::MultiTrans && self.only_user.is_none())
+        {
+            return Err(not_allowed(format!(
+                "{name} {objection}, so no multi-trans shell may become it; use another account, or a per-user profile"
+            )));
+        }
+        if let Some(service) = catalog
+            .config
+            .pam_service
+            .clone()
+            .filter(|_| account.user.uid != ask.peer)
+            && let Answer::Barred(reason) = self
+                .directory
+                .ask(
+                    Question::Standing(service, name.clone()),
+                    catalog.config.directory_timeout,
+                )
+                .await?
+        {
+            return Err(not_allowed(format!(
+                "PAM refuses the account {name}: {reason}"
+            )));
+        }
+        Ok(Verdict {
+            entry,
+            account,
+            anonymous: false,
+            ground,
+        })
+    }
+
+    pub(super) async fn peer_account(&self, catalog: &Catalog, uid: Uid) -> Result<Arc<Account>> {
+        if let Some(own) = &self.only_user {
+            return (own.user.uid == uid)
+                .then(|| own.clone())
+                .ok_or_else(|| serves_only(own));
+        }
+        let account = self
+            .directory
+            .account(Question::Uid(uid), catalog.config.directory_timeout)
+            .await?;
+        account.ok_or_else(|| not_allowed(format!("uid {uid} has no account in the directory")))
+    }
+
+    /// `None` for a request without a user.
+    pub(super) async fn principal(
+        &self,
+        catalog: &Catalog,
+        ask: &Ask,
+    ) -> Result<Option<Arc<Account>>> {
+        let peer = match ask.peer == 0 && self.only_user.is_none() {
+            true => None,
+            false => Some(self.peer_account(catalog, ask.peer).await?),
+        };
+        let account = match (&ask.principal, peer) {
+            (Principal::Anonymous, _) | (Principal::Myself, None) => return Ok(None),
+            (Principal::Myself, Some(peer)) => peer,
+            (Principal::User(name), Some(peer)) if *name == peer.user.name => peer,
+            (Principal::User(_), Some(peer)) if self.only_user.is_some() => {
+                return Err(serves_only(&peer));
+            }
+            (Principal::User(_), Some(peer)) if !catalog.trusted.contains(&peer.user.uid) => {
+                return Err(not_allowed(format!(
+                    "{} may not act for other users; only root and `trusted_users` may",
+                    peer.user.name
+                )));
+            }
+            (Principal::User(name), _) => {
+                let account = self
+                    .directory
+                    .account(
+                        Question::User(name.clone()),
+                        catalog.config.directory_timeout,
+                    )
+                    .await?;
+                account.ok_or_else(|| not_allowed(format!("there is no account {name:?}")))?
+            }
+        };
+        match &account.user {
+            user if user.uid == 0 => Err(not_allowed(
+                "no request runs as root; name an ordinary user",
+            )),
+            user if self.only_user.is_none() && !exists_here(user) => Err(not_allowed(format!(
+                "{} has a uid or gid that is not valid on this host",
+                user.name
+            ))),
+            _ => Ok(Some(account)),
+        }
+    }
+
+    pub(super) async fn choose(
+        &self,
+        catalog: &Catalog,
+        name: &str,
+        account: Option<&Account>,
+    ) -> Result<Arc<Entry>> {
+        let entries = catalog.named(name);
+        let mut groups = Vec::new();
+        for (entry, account) in entries.iter().filter_map(|entry| Some((entry, account?))) {
+            if let Level::Group(group) = &entry.profile.level
+                && let Some(gid) = self.gid_held(catalog, account, group).await?
+            {
+                groups.push((gid != account.user.gid, group.clone()));
+            }
+        }
+        groups.sort();
+        let groups: Vec<String> = groups.into_iter().map(|(_, name)| name).collect();
+        let user = account.map(|account| account.user.name.as_str());
+        let chosen = select(entries.iter().map(|entry| &*entry.profile), user, &groups);
+        let entry = entries
+            .iter()
+            .find(|entry| chosen.is_some_and(|chosen| std::ptr::eq(chosen, &*entry.profile)));
+        entry
+            .cloned()
+            .ok_or_else(|| unknown_tp(catalog, name, user))
+    }
+
+    async fn gid_held(
+        &self,
+        catalog: &Catalog,
+        account: &Account,
+        group: &str,
+    ) -> Result<Option<u32>> {
+        let group = self
+            .directory
+            .group(group, catalog.config.directory_timeout)
+            .await?;
+        Ok(group
+            .map(|group| group.gid)
+            .filter(|gid| account.user.groups.contains(gid)))
+    }
+
+    pub(super) async fn first_group_of<'a>(
+        &self,
+        catalog: &Catalog,
+        account: &Account,
+        groups: &'a [String],
+    ) -> Result<Option<&'a str>> {
+        for group in groups {
+            if self.gid_held(catalog, account, group).await?.is_some() {
+                return Ok(Some(group));
+            }
+        }
+        Ok(None)
+    }
+
+    async fn ground(
+        &self,
+        catalog: &Catalog,
+        profile: &Profile,
+        account: &Account,
+    ) -> Result<String> {
+        let user = &account.user;
+        let ordinary = self.only_user.is_some()
+            || catalog
+                .config
+                .ordinary_ids
+                .iter()
+                .any(|range| range.contains(&user.uid));
+        if profile.allow_users.contains(&user.name) {
+            Ok(format!("`allow_users` names {}", user.name))
+        } else if profile.allow_everyone && ordinary {
+            Ok("`allow_users` holds \"*\"".into())
+        } else if let Some(group) = self
+            .first_group_of(catalog, account, &profile.allow_groups)
+            .await?
+        {
+            Ok(format!("`allow_groups` names {group}"))
+        } else {
+            let note = if profile.allow_everyone {
+                " (\"*\" stands for ordinary accounts only)"
+            } else {
+                ""
+            };
+            Err(not_allowed(format!(
+                "{} may not call {}; its profile's `allow_users`{note} or `allow_groups` must take them in",
+                user.name, profile.name
+            )))
+        }
+    }
+}
+
+fn serves_only(own: &Account) -> Error {
+    not_allowed(format!(
+        "this scheduler was started without root, and serves only {}",
+        own.user.name
+    ))
+}
+
+pub(super) fn tp_name<'a>(catalog: &'a Catalog, target: &'a Target) -> Result<&'a str> {
+    let destination = |name| {
+        catalog
+            .config
+            .destinations
+            .get(&fold_name(name))
+            .map(|destination| destination.tp.as_str())
+    };
+    match target {
+        Target::Tp(name) if catalog.named(name).is_empty() => Ok(destination(name).unwrap_or(name)),
+        Target::Tp(name) => Ok(name),
+        Target::Destination(name) => destination(name).ok_or_else(|| ErrorKind::Parameter.because(format!("the side information has no destination {name:?}; add `[destination.NAME]` to the configuration"))),
+    }
+}
+
+pub(super) fn unknown_tp(catalog: &Catalog, name: &str, user: Option<&str>) -> Error {
+    let public = catalog
+        .entries
+        .iter()
+        .filter(|entry| entry.profile.level == Level::System);
+    let hint = if !catalog.named(name).is_empty() {
+        format!(" for {}", user.unwrap_or("requests without a user"))
+    } else if let Some(similar) = closest(name, public.flat_map(|entry| entry.profile.names())) {
+        format!("; did you mean {similar}?")
+    } else if !catalog.unreadable.is_empty() {
+        "; some profiles could not be loaded, which `multitrans status` shows an operator"
+            .to_owned()
+    } else {
+        "; `multitrans profile list` shows the names".to_owned()
+    };
+    ErrorKind::UnknownTp.because(format!("no profile is named {name:?}{hint}"))
+}

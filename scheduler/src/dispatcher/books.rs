@@ -1,0 +1,274 @@
+//! Decides who pays for what and whose output is kept, and hands both to the ledger.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, SystemTime};
+
+use multitrans_profiles::KeepLog;
+use multitrans_protocol::ErrorKind;
+use multitrans_protocol::link::Reading;
+use multitrans_protocol::operator::{LATENCY_BOUNDS, Totals, TpCounters};
+use rustc_hash::FxHashMap;
+
+use super::Dispatcher;
+use super::shells::Shell;
+use crate::admission::{Account, Blueprint};
+use crate::ledger::{Batch, Ledger, Payer, Record, Writing};
+use crate::policy::{RequestId, Time, TpId};
+
+/// What a crash of the scheduler can lose of the totals.
+const WRITE_INTERVAL: Duration = Duration::from_secs(1);
+
+struct Bill {
+    payer: Payer,
+    totals: Totals,
+    latency: [u64; LATENCY_BOUNDS.len() + 1],
+}
+
+pub struct Books {
+    ledger: Ledger,
+    /// By TP, its version and uid.
+    bills: FxHashMap<(TpId, u64, u32), Bill>,
+    records: Vec<Record>,
+    pub counters: BTreeMap<String, TpCounters>,
+    pub due: Option<Time>,
+}
+
+impl Books {
+    pub fn new(ledger: Ledger) -> Self {
+        Self {
+            ledger,
+            bills: FxHashMap::default(),
+            records: Vec::new(),
+            counters: BTreeMap::new(),
+            due: None,
+        }
+    }
+
+    pub fn is_due(&self, now: Time) -> bool {
+        self.due.is_some_and(|due| due <= now)
+    }
+
+    fn bill(&mut self, blueprint: &Blueprint, account: &Account, now: Time) -> &mut Bill {
+        self.due.get_or_insert(now + WRITE_INTERVAL);
+        let (profile, user) = (&blueprint.profile, &account.user);
+        self.bills
+            .entry((blueprint.tp.id, blueprint.tp.version, user.uid))
+            .or_insert_with(|| Bill {
+                payer: Payer {
+                    uid: user.uid,
+                    user: user.name.clone(),
+                    tp: profile.name.clone(),
+                    account: profile.account.clone(),
+                },
+                totals: Totals::default(),
+                latency: Default::default(),
+            })
+    }
+
+    pub fn refusal(
+        &mut self,
+        blueprint: &Blueprint,
+        account: &Account,
+        queue_time: Duration,
+        now: Time,
+    ) {
+        self.bill(blueprint, account, now).totals += Totals {
+            refused: 1,
+            queue_time,
+            ..Totals::default()
+        };
+    }
+
+    /// A shared shell's word is believed, since its users can't alter it. Otherwise one user pays
+    /// for the whole process, and the kernel is asked: see [`Self::meter`].
+    fn believed_cpu(shell: &mut Shell, cpu: Duration) -> Duration {
+        shell.has_run = true;
+        if !shell.is_shared() {
+            return Duration::ZERO;
+        }
+        shell.cpu_billed = shell.cpu_billed.saturating_add(cpu);
+        cpu
+    }
+
+    pub fn overhead(&mut self, shell: &mut Shell, reading: Reading, now: Time) {
+        let cpu = Self::believed_cpu(shell, Duration::from_nanos(reading.cpu));
+        self.bill(&shell.blueprint, &shell.owner, now).totals += Totals {
+            cpu,
+            ..Totals::default()
+        };
+        let text = shell.output.take_until(&shell.link, reading.output);
+        self.log(shell, text);
+    }
+
+    pub fn finish_conversation(
+        &mut self,
+        shell: &mut Shell,
+        now: Time,
+        cpu: Duration,
+        output: u64,
+    ) {
+        let Some(conversation) = &shell.conversation else {
+            return;
+        };
+        let (fault, bytes_in, bytes_out) =
+            conversation
+                .ended
+                .unwrap_or((Some(ErrorKind::Abended), 0, 0));
+        let fault = conversation.interrupted.or(fault);
+        let (queue_time, run_time) = (
+            conversation.queue_time,
+            now.saturating_sub(conversation.started),
+        );
+        let mut totals = Totals {
+            cpu,
+            queue_time,
+            run_time,
+            bytes_in,
+            bytes_out,
+            ..Totals::default()
+        };
+        *match fault {
+            None => &mut totals.succeeded,
+            Some(ErrorKind::TimedOut) => &mut totals.timed_out,
+            Some(ErrorKind::Cancelled) => &mut totals.cancelled,
+            Some(_) => &mut totals.abended,
+        } = 1;
+        let text = shell.output.take_until(&shell.link, output);
+        if fault.is_some() || shell.blueprint.profile.keep_log == KeepLog::Always {
+            self.log(shell, text);
+        }
+        let cpu = Self::believed_cpu(shell, cpu);
+        let Some(conversation) = shell.conversation.take() else {
+            return;
+        };
+        let bill = self.bill(&shell.blueprint, &conversation.payer, now);
+        bill.totals += Totals { cpu, ..totals };
+        bill.latency[LATENCY_BOUNDS.partition_point(|&bound| bound < queue_time + run_time)] += 1;
+        if shell.blueprint.profile.record_conversations {
+            let record = Record {
+                id: conversation.id,
+                ended: SystemTime::now(),
+                payer: bill.payer.clone(),
+                totals,
+            };
+            self.records.push(record);
+        }
+    }
+
+    /// Bills the shell's owner for all CPU time up to `total` that nobody has paid for.
+    fn meter(&mut self, shell: &mut Shell, total: Duration, now: Time) {
+        let cpu = total.saturating_sub(shell.cpu_billed);
+        shell.cpu_billed += cpu;
+        if !cpu.is_zero() {
+            self.bill(&shell.blueprint, &shell.owner, now).totals += Totals {
+                cpu,
+                ..Totals::default()
+            };
+        }
+    }
+
+    /// For a shell that has exited, having used `total`.
+    pub fn settle_shell(&mut self, shell: &mut Shell, total: Duration, now: Time) {
+        self.meter(shell, total, now);
+        let text = shell.output.take_until(&shell.link, u64::MAX);
+        self.log(shell, text);
+    }
+
+    /// For output that has come in the middle of a stretch.
+    pub fn log_progress(&mut self, shell: &mut Shell) {
+        if shell.conversation.is_some() && shell.blueprint.profile.keep_log != KeepLog::Always {
+            return shell.output.trim();
+        }
+        let text = shell.output.take_lines();
+        self.log(shell, text);
+    }
+
+    fn log(&mut self, shell: &mut Shell, text: Vec<u8>) {
+        if shell.conversation.is_none() {
+            shell.output.remember(&text);
+        }
+        if text.is_empty() || shell.blueprint.profile.keep_log == KeepLog::Never {
+            return;
+        }
+        // Output under the generic ID is not the caller's to read.
+        let user = &shell
+            .conversation
+            .as_ref()
+            .map_or(&shell.owner, |conversation| &conversation.payer)
+            .user;
+        self.ledger.log(Writing {
+            time: SystemTime::now(),
+            tp: shell.blueprint.profile.name.clone(),
+            pid: shell.process.as_ref().map_or(0, |process| process.pid),
+            conversation: shell
+                .conversation
+                .as_ref()
+                .map(|conversation| conversation.id),
+            uid: user.uid,
+            user: user.name.clone(),
+            text,
+        });
+    }
+
+    fn close(&mut self, last_conversation: RequestId) {
+        self.due = None;
+        let mut bills = Vec::with_capacity(self.bills.len());
+        for (
+            _,
+            Bill {
+                payer,
+                totals,
+                latency,
+            },
+        ) in self.bills.drain()
+        {
+            let counters = self
+                .counters
+                .entry(payer.tp.clone())
+                .or_insert_with(|| TpCounters {
+                    tp: payer.tp.clone(),
+                    ..Default::default()
+                });
+            counters.totals += totals;
+            counters
+                .latency
+                .iter_mut()
+                .zip(latency)
+                .for_each(|(sum, count)| *sum += count);
+            bills.push((payer, totals));
+        }
+        if !bills.is_empty() {
+            let records = std::mem::take(&mut self.records);
+            self.ledger.add(Batch {
+                time: SystemTime::now(),
+                bills,
+                records,
+                last_conversation,
+            });
+        }
+    }
+}
+
+impl Dispatcher {
+    pub(super) fn close_books(&mut self) {
+        for shell in self.shells.values_mut() {
+            if std::mem::take(&mut shell.has_run)
+                && !shell.is_shared()
+                && let Some(total) = shell.process.as_ref().and_then(|process| process.cpu())
+            {
+                self.books.meter(shell, total, self.now);
+            }
+        }
+        self.books.close(self.last_request);
+    }
+
+    /// Hands the ledger everything up to this moment.
+    pub fn catch_up(&mut self) {
+        self.read_all_reports();
+        self.shells
+            .values_mut()
+            .for_each(|shell| shell.has_run = true);
+        self.close_books();
+        self.act();
+    }
+}

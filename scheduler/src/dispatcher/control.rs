@@ -1,0 +1,182 @@
+//! What the control plane and operators have the dispatcher do.
+
+use std::sync::Arc;
+
+use multitrans_profiles::Class as Settings;
+use multitrans_protocol::link::Secret;
+use multitrans_protocol::operator::ClassChange;
+use multitrans_protocol::{ErrorKind, Result};
+use tokio::sync::oneshot;
+
+use super::Dispatcher;
+use crate::admission::Blueprint;
+use crate::policy::{ClassId, RequestId, Uid};
+
+impl Dispatcher {
+    /// Makes these the only classes and TPs. A class that is gone loses its name.
+    pub fn configure(
+        &mut self,
+        classes: Vec<(ClassId, String, Settings)>,
+        blueprints: Vec<Arc<Blueprint>>,
+    ) {
+        for id in (0..self.policy.classes().len()).map(ClassId) {
+            self.policy.class(id).name.clear();
+        }
+        for (id, name, settings) in classes {
+            let class = self.policy.class(id);
+            (class.name, class.settings) = (name, settings);
+        }
+        let mut old = std::mem::take(&mut self.blueprints);
+        for blueprint in blueprints {
+            if old
+                .remove(&blueprint.tp.id)
+                .is_none_or(|old| old.tp.version != blueprint.tp.version)
+            {
+                self.policy
+                    .class(blueprint.tp.id.class)
+                    .set_tp(blueprint.tp.clone());
+            }
+            self.blueprints.insert(blueprint.tp.id, blueprint);
+        }
+        self.sweep();
+        for id in old.into_keys() {
+            self.policy.class(id.class).remove_tp(id, self.now);
+        }
+    }
+
+    /// A TP's ceiling has grown to take in a new caller.
+    pub fn widen(&mut self, blueprint: Arc<Blueprint>) {
+        self.policy
+            .class(blueprint.tp.id.class)
+            .set_tp(blueprint.tp.clone());
+        self.blueprints.insert(blueprint.tp.id, blueprint);
+    }
+
+    /// Closes the sessions, and ends the shells, that rest on a decision which no longer holds.
+    pub fn sweep(&mut self) {
+        self.close_sessions(|dispatcher, session| !dispatcher.honours(&session.grant));
+        for shell in self
+            .shells
+            .values()
+            .filter(|shell| !shell.is_shared() && !shell.owner.is_current())
+        {
+            self.policy
+                .class(shell.id.class())
+                .end_shells(self.now, |candidate| candidate.id == shell.id);
+        }
+    }
+
+    /// Many changes that come together cost one sweep.
+    pub fn sweep_soon(&mut self) {
+        self.sweep_due = true;
+    }
+
+    /// Whether shells that a reload has outdated are still being replaced.
+    pub fn is_rolling(&mut self) -> bool {
+        self.read_all_reports();
+        self.act();
+        self.policy.classes().iter().any(|class| class.is_rolling())
+    }
+
+    /// The blueprint of the running shell that was given `secret`.
+    #[expect(dead_code, reason = "for the durable queue")]
+    pub fn shell_with(&self, secret: Secret) -> Option<Arc<Blueprint>> {
+        self.shells
+            .values()
+            .find(|shell| shell.secret == secret)
+            .map(|shell| shell.blueprint.clone())
+    }
+
+    /// With `only_of`, another user's conversation is treated as one that does not exist.
+    pub fn cancel(&mut self, id: RequestId, only_of: Option<Uid>, by: &str) -> Result<()> {
+        self.read_all_reports();
+        let running = self
+            .shells
+            .values()
+            .filter_map(|shell| shell.conversation.as_ref())
+            .find(|conversation| conversation.id == id);
+        let grant = running
+            .map(|conversation| &conversation.grant)
+            .or_else(|| self.pending.get(&id).map(|session| &session.grant));
+        let Some(class) = grant
+            .filter(|grant| only_of.is_none_or(|uid| grant.is_for(uid)))
+            .map(|grant| grant.tp.class)
+        else {
+            return Err(ErrorKind::Parameter.because(format!(
+                "there is no conversation {id} to cancel; `multitrans status` lists them"
+            )));
+        };
+        let offered = self.shells.values().find(|shell| {
+            shell
+                .tickets
+                .iter()
+                .any(|ticket| ticket.request == Some(id))
+        });
+        if let Some(shell) = offered.map(|shell| shell.id) {
+            self.recall(shell, id);
+            self.read_reports(shell);
+        }
+        match self.policy.class(class).cancel(
+            id,
+            ErrorKind::Cancelled.because(format!("{by} cancelled conversation {id}")),
+            self.now,
+        ) {
+            true => Ok(()),
+            false => Err(ErrorKind::TryLater
+                .because(format!("conversation {id} is just starting or ending"))),
+        }
+    }
+
+    pub fn change_class(&mut self, name: &str, change: ClassChange) -> Result<u32> {
+        let names = || {
+            self.policy
+                .classes()
+                .iter()
+                .map(|class| class.name.as_str())
+                .filter(|name| !name.is_empty())
+        };
+        let Some(class) = self
+            .policy
+            .classes()
+            .iter()
+            .find(|class| !name.is_empty() && class.name.eq_ignore_ascii_case(name))
+        else {
+            return Err(ErrorKind::Parameter.because(format!(
+                "there is no class {name}; there are: {}",
+                names().collect::<Vec<_>>().join(", ")
+            )));
+        };
+        Ok(self.policy.class(class.id).change(change) as u32)
+    }
+
+    /// Finishes accepted requests and takes no more. `done` hears when the last shell has exited.
+    pub fn stop(&mut self, done: oneshot::Sender<()>) {
+        self.stopping = Some(done);
+        self.read_all_reports();
+        for id in self.sessions.open.keys().copied().collect::<Vec<_>>() {
+            self.look_at(id);
+        }
+        self.close_sessions(|_, session| session.pending.get().is_none());
+        for id in (0..self.policy.classes().len()).map(ClassId) {
+            self.policy.class(id).stop();
+        }
+    }
+
+    /// The drain has run out of time. Requests that have not started go to the next scheduler.
+    pub fn abort(&mut self) {
+        self.close_sessions(|_, _| true);
+        let error =
+            ErrorKind::Cancelled.because("the scheduler stopped before the conversation ended");
+        for id in (0..self.policy.classes().len()).map(ClassId) {
+            self.policy.class(id).abort(&error, self.now);
+        }
+    }
+
+    pub(super) fn finish_stopping(&mut self) {
+        self.close_books();
+        // The sender's place is kept filled, since it also marks the dispatcher as stopping.
+        if let Some(done) = self.stopping.replace(oneshot::channel().0) {
+            let _ = done.send(());
+        }
+    }
+}

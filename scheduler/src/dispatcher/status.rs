@@ -1,0 +1,141 @@
+//! A picture of the classes, shells and conversations, for one viewer.
+
+use multitrans_protocol::operator::{
+    ClassStatus, ConversationState, ConversationStatus, ShellState, ShellStatus, Status,
+};
+
+use super::Dispatcher;
+use crate::admission::Grant;
+use crate::policy::{Class, Phase, Uid};
+
+impl Dispatcher {
+    /// With `only_of`, other users' conversations and shells are left out.
+    pub fn status(&mut self, only_of: Option<Uid>) -> Status {
+        self.catch_up();
+        let mut status = Status {
+            stopping: self.stopping.is_some(),
+            sessions: self.sessions.open.len() as u32,
+            ..Status::default()
+        };
+        for class in self
+            .policy
+            .classes()
+            .iter()
+            .filter(|class| !class.name.is_empty())
+        {
+            self.describe_class(class, only_of, &mut status);
+        }
+        for (&id, session) in self
+            .pending
+            .iter()
+            .filter(|(_, session)| !session.closed.get())
+        {
+            let (Some(blueprint), Some((_, arrived))) =
+                (self.blueprints.get(&session.pool.tp), session.pending.get())
+            else {
+                continue;
+            };
+            if only_of.is_none_or(|uid| session.grant.is_for(uid)) {
+                status.conversations.push(ConversationStatus {
+                    id,
+                    tp: blueprint.profile.name.clone(),
+                    class: blueprint.profile.class.clone(),
+                    user: user_name(&session.grant),
+                    state: ConversationState::Queued,
+                    elapsed: self.now.saturating_sub(arrived),
+                    pid: None,
+                });
+            }
+        }
+        status.classes.sort_by(|a, b| a.name.cmp(&b.name));
+        status
+            .conversations
+            .sort_by_key(|conversation| conversation.id);
+        if only_of.is_none() {
+            status.tps = self.books.counters.values().cloned().collect();
+            status.warnings = self.failures();
+        }
+        status
+    }
+
+    /// Why shared shells are failing to start. One user's failures are told to that user.
+    pub fn failures(&self) -> Vec<String> {
+        let backoffs = self
+            .policy
+            .classes()
+            .iter()
+            .flat_map(|class| &class.backoffs);
+        backoffs
+            .filter(|(pool, _)| pool.owner.is_none())
+            .filter_map(|(_, backoff)| Some(backoff.error.as_ref()?.to_string()))
+            .collect()
+    }
+
+    fn describe_class(&self, class: &Class, only_of: Option<Uid>, status: &mut Status) {
+        let offered: usize = class.shells.iter().map(|shell| shell.offers.len()).sum();
+        status.classes.push(ClassStatus {
+            name: class.name.clone(),
+            draining: class.draining,
+            min: class.settings.min,
+            max: class.settings.max,
+            response_goal: class.settings.response_goal,
+            queue_limit: class.settings.queue_limit,
+            shells: class.shells.len() as u32,
+            running: class
+                .shells
+                .iter()
+                .filter(|shell| shell.run().is_some())
+                .count() as u32,
+            queued: (class.queue.len() + offered) as u32,
+        });
+        for planned in &class.shells {
+            let Some(shell) = self.shells.get(&planned.id) else {
+                continue;
+            };
+            let (tp, pid) = (
+                &shell.blueprint.profile.name,
+                shell.process.as_ref().map(|process| process.pid),
+            );
+            if only_of.is_none_or(|uid| shell.is_shared() || shell.owner.user.uid == uid) {
+                status.shells.push(ShellStatus {
+                    pid,
+                    tp: tp.clone(),
+                    class: class.name.clone(),
+                    schedule: shell.blueprint.schedule(),
+                    owner: shell.owner.user.name.clone(),
+                    state: match planned.phase {
+                        Phase::Running(_) => ShellState::Busy,
+                        _ if !planned.is_live() => ShellState::Ending,
+                        Phase::Starting => ShellState::Starting,
+                        Phase::Ready => ShellState::Idle,
+                        Phase::Away => ShellState::Generic,
+                    },
+                    outdated: planned.outdated,
+                    age: self.now.saturating_sub(planned.born),
+                    conversations: planned.served,
+                });
+            }
+            if let (Some(run), Some(conversation)) = (planned.run(), &shell.conversation)
+                && only_of.is_none_or(|uid| conversation.grant.is_for(uid))
+            {
+                status.conversations.push(ConversationStatus {
+                    id: conversation.id,
+                    tp: tp.clone(),
+                    class: class.name.clone(),
+                    user: user_name(&conversation.grant),
+                    state: if run.silent_since.is_some() {
+                        ConversationState::Silent
+                    } else {
+                        ConversationState::Running
+                    },
+                    elapsed: self.now.saturating_sub(conversation.started),
+                    pid,
+                });
+            }
+        }
+    }
+}
+
+fn user_name(grant: &Grant) -> Option<String> {
+    (!grant.anonymous).then(|| grant.account.user.name.clone())
+}

@@ -1,0 +1,146 @@
+//! What the policy knows of one shell.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use super::{Kind, Pool, Request, RequestId, ShellId, Time, Tp, Uid};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    Starting,
+    /// Waiting for work.
+    Ready,
+    /// Doing work of its own.
+    Away,
+    Running(Run),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Run {
+    pub request: RequestId,
+    pub user: Uid,
+    /// Since when the shell has been waiting for the caller.
+    pub silent_since: Option<Time>,
+    pub interrupted_at: Option<Time>,
+    /// The shell's CPU time when it was first measured during this run.
+    pub cpu_base: Option<Duration>,
+}
+
+#[derive(Debug)]
+pub struct Offer {
+    pub request: Request,
+    pub at: Time,
+    pub recalling: bool,
+}
+
+#[derive(Debug)]
+pub struct Shell {
+    pub id: ShellId,
+    pub pool: Pool,
+    /// The TP as it was when the shell started.
+    pub tp: Tp,
+    pub phase: Phase,
+    /// When the phase began.
+    pub since: Time,
+    pub born: Time,
+    pub offers: VecDeque<Offer>,
+    pub last_user: Option<Uid>,
+    pub served: u64,
+    /// How many conversations it may serve in all.
+    pub quota: u64,
+    pub expires: Option<Time>,
+    pub allowance: u64,
+    /// It serves on until a replacement is ready.
+    pub outdated: bool,
+    /// When it was told to end.
+    pub ending: Option<Time>,
+    /// When it last finished a conversation.
+    pub finished: Option<Time>,
+    pub killed: bool,
+    pub unreachable: bool,
+    /// When it was last measured, and how many conversations it had served then.
+    pub measured: (Time, u64),
+}
+
+impl Shell {
+    pub fn new(id: ShellId, pool: Pool, tp: &Tp, now: Time) -> Self {
+        // Up to a tenth early, so that shells which start together do not end together.
+        let jitter = (id.0.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as u32 % 101;
+        let quota = match (tp.kind, tp.recycle.conversations) {
+            (Kind::OneShot, _) => 1,
+            (_, Some(count)) => count - (u128::from(count) * u128::from(jitter) / 1000) as u64,
+            (_, None) => u64::MAX,
+        };
+        Self {
+            id,
+            pool,
+            tp: tp.clone(),
+            phase: Phase::Starting,
+            since: now,
+            born: now,
+            offers: VecDeque::new(),
+            last_user: None,
+            served: 0,
+            quota,
+            expires: tp.recycle.age.map(|age| now + age - age / 1000 * jitter),
+            allowance: 0,
+            outdated: false,
+            ending: None,
+            finished: None,
+            killed: false,
+            unreachable: false,
+            measured: (now, 0),
+        }
+    }
+
+    pub fn enter(&mut self, phase: Phase, now: Time) {
+        if self.run().is_some() {
+            self.finished = Some(now);
+        }
+        (self.phase, self.since) = (phase, now);
+    }
+
+    pub fn run(&self) -> Option<&Run> {
+        match &self.phase {
+            Phase::Running(run) => Some(run),
+            Phase::Starting | Phase::Ready | Phase::Away => None,
+        }
+    }
+
+    pub fn run_mut(&mut self) -> Option<&mut Run> {
+        match &mut self.phase {
+            Phase::Running(run) => Some(run),
+            Phase::Starting | Phase::Ready | Phase::Away => None,
+        }
+    }
+
+    pub fn is_live(&self) -> bool {
+        self.ending.is_none()
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.phase == Phase::Ready && self.offers.is_empty() && self.is_live()
+    }
+
+    /// Whether it can serve `request`, now or when it is free.
+    pub fn fits(&self, request: &Request) -> bool {
+        self.pool == request.pool
+            && self.is_live()
+            && !self.unreachable
+            && self.tp.version >= request.min_version
+            && self.served + (self.offers.len() as u64) < self.quota
+    }
+
+    pub fn works_for(&self, user: Uid) -> bool {
+        self.run().is_some_and(|run| run.user == user)
+            || self.offers.iter().any(|offer| offer.request.user == user)
+    }
+
+    pub fn take_offer(&mut self, request: RequestId) -> Option<Request> {
+        let index = self
+            .offers
+            .iter()
+            .position(|offer| offer.request.id == request)?;
+        self.offers.remove(index).map(|offer| offer.request)
+    }
+}

@@ -1,0 +1,86 @@
+//! One connection, from its accept to its hello's answer.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use multitrans_protocol::control::{self, Hello, MOST_HELLO, PREFIX_SIZE};
+use multitrans_protocol::{Error, ErrorKind, Result};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
+use tokio::time::timeout;
+
+use super::Server;
+use crate::admission::Ask;
+use crate::dispatcher::Opening;
+
+/// How long a peer may take to say hello, or to read an answer.
+const PEER_TIME: Duration = Duration::from_secs(10);
+
+impl Server {
+    pub(super) async fn attend(self: Arc<Self>, mut stream: UnixStream) {
+        let Ok(peer) = stream.peer_cred() else { return };
+        let most = if self.admission.is_exempt(peer.uid()) {
+            u32::MAX
+        } else {
+            self.admission.config().max_sessions_per_user
+        };
+        let Some(seat) = self.seats.take(peer.uid(), most) else {
+            let error = ErrorKind::QueueFull.because(format!("this account has {most} connections open, which is `max_sessions_per_user`; close some"));
+            // Without a seat it gets no time either.
+            return drop(multitrans_os::socket::send(&stream, &refusal(error), &[]));
+        };
+        let Ok(hello) = timeout(PEER_TIME, read_hello(&mut stream)).await else {
+            return;
+        };
+        let answer = match hello {
+            Ok(Hello::Session { target, principal }) => match self
+                .admission
+                .admit(Ask {
+                    peer: peer.uid(),
+                    target,
+                    principal,
+                })
+                .await
+            {
+                Ok(grant) => {
+                    let Ok(stream) = stream.into_std() else {
+                        return;
+                    };
+                    let nested = peer.pid().is_some_and(|pid| self.supervisor.runs(pid));
+                    let opening = Opening {
+                        socket: stream.into(),
+                        grant,
+                        nested,
+                        seat,
+                    };
+                    return self
+                        .dispatcher
+                        .tell(|dispatcher| dispatcher.open_session(opening));
+                }
+                Err(error) => Err(error),
+            },
+            Ok(Hello::Operate(command)) => self.operate(peer.uid(), command).await,
+            Ok(Hello::Queue { .. }) => {
+                Err(ErrorKind::Disabled.because("this scheduler has no durable queue"))
+            }
+            Err(error) => Err(error),
+        };
+        let frame = answer.unwrap_or_else(|error| {
+            tracing::debug!(uid = peer.uid(), "refused: {error}");
+            refusal(error)
+        });
+        let _ = timeout(PEER_TIME, stream.write_all(&frame)).await;
+    }
+}
+
+fn refusal(error: Error) -> Vec<u8> {
+    control::encode(&Err::<(), _>(error))
+}
+
+async fn read_hello(stream: &mut UnixStream) -> Result<Hello> {
+    let mut prefix = [0; PREFIX_SIZE];
+    stream.read_exact(&mut prefix).await?;
+    let mut body = vec![0; control::body_length(prefix, MOST_HELLO)?];
+    stream.read_exact(&mut body).await?;
+    control::decode_body(&body)
+}

@@ -1,0 +1,138 @@
+//! Takes possession of the socket and the state directory, and of nothing that is another's.
+
+use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, anyhow, bail, ensure};
+use multitrans_profiles::check_root_only;
+
+use super::source::beside;
+
+pub struct Listener {
+    socket: tokio::net::UnixListener,
+    path: PathBuf,
+    /// The lock and the inode of a socket that we made. An inherited one is its maker's to remove.
+    owned: Option<(File, u64)>,
+}
+
+impl Listener {
+    pub fn open(path: &Path) -> anyhow::Result<Self> {
+        let (socket, path, owned) = match sd_notify::listen_fds()?.next() {
+            Some(number) => {
+                let socket = UnixListener::from(multitrans_os::inherited::take(number)?);
+                let address = socket
+                    .local_addr()
+                    .context("the socket from the service manager is not a Unix socket")?;
+                (
+                    socket,
+                    address.as_pathname().unwrap_or(path).to_owned(),
+                    None,
+                )
+            }
+            None => {
+                let (socket, owned) =
+                    bind(path).with_context(|| format!("can't listen on {}", path.display()))?;
+                (socket, path.to_owned(), Some(owned))
+            }
+        };
+        socket.set_nonblocking(true)?;
+        // Connections inherit this.
+        multitrans_os::socket::refuse_descriptors(&socket);
+        Ok(Self {
+            socket: tokio::net::UnixListener::from_std(socket)?,
+            path,
+            owned,
+        })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub async fn accept(&self) -> io::Result<tokio::net::UnixStream> {
+        Ok(self.socket.accept().await?.0)
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        if self.owned.as_ref().is_some_and(|(_, inode)| {
+            self.path
+                .symlink_metadata()
+                .is_ok_and(|file| file.ino() == *inode)
+        }) {
+            let _ = fs::remove_file(&self.path);
+        }
+    }
+}
+
+fn bind(path: &Path) -> anyhow::Result<(UnixListener, (File, u64))> {
+    let uid = rustix::process::geteuid();
+    let directory = path.parent().unwrap_or(Path::new("/"));
+    let missing: Vec<&Path> = directory
+        .ancestors()
+        .take_while(|ancestor| !ancestor.exists())
+        .collect();
+    for directory in missing.into_iter().rev() {
+        fs::create_dir(directory)?;
+        fs::set_permissions(
+            directory,
+            Permissions::from_mode(if uid.is_root() { 0o755 } else { 0o700 }),
+        )?;
+    }
+    let owner = directory.metadata()?.uid();
+    ensure!(
+        owner == 0 || owner == uid.as_raw(),
+        "its directory belongs to uid {owner}, who could put another socket in its place; choose another"
+    );
+    let lock = lock(&beside(path, "lock"))?;
+    match path.symlink_metadata() {
+        Ok(file) if !file.file_type().is_socket() => {
+            bail!("that is a file, and not a socket; remove it, or choose another path")
+        }
+        Ok(_) if UnixStream::connect(path).is_ok() => {
+            bail!("another program is listening there; stop it, or choose another path")
+        }
+        Ok(_) => fs::remove_file(path)?,
+        Err(_) => {}
+    }
+    let socket = UnixListener::bind(path)?;
+    // The kernel says who connects, and the profiles say what they may do.
+    fs::set_permissions(path, Permissions::from_mode(0o666))?;
+    Ok((socket, (lock, path.symlink_metadata()?.ino())))
+}
+
+/// The directory is ours for as long as the result is open.
+pub fn lock_state_dir(path: &Path) -> anyhow::Result<File> {
+    let claim = || {
+        DirBuilder::new().recursive(true).mode(0o700).create(path)?;
+        match rustix::process::geteuid().as_raw() {
+            0 => check_root_only(path).map_err(|untrusted| anyhow!("{untrusted}"))?,
+            uid => ensure!(
+                path.metadata()?.uid() == uid,
+                "it belongs to another user; choose another `state_dir`"
+            ),
+        }
+        lock(&path.join("lock"))
+    };
+    claim().with_context(|| format!("can't use the state directory {}", path.display()))
+}
+
+fn lock(path: &Path) -> anyhow::Result<File> {
+    let file = File::options()
+        .create(true)
+        .write(true)
+        .truncate(false)
+        .custom_flags(nix::libc::O_NOFOLLOW)
+        .open(path)?;
+    match file.try_lock() {
+        Ok(()) => Ok(file),
+        Err(TryLockError::WouldBlock) => {
+            bail!("another scheduler is using it; stop that one, or choose another path")
+        }
+        Err(TryLockError::Error(error)) => Err(error.into()),
+    }
+}

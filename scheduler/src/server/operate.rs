@@ -1,0 +1,161 @@
+//! Operators' commands, and who may give them.
+
+use std::path::PathBuf;
+
+use multitrans_protocol::operator::{Command, Reloaded, Status};
+use multitrans_protocol::{Error, ErrorKind, Result, control};
+use serde::Serialize;
+
+use super::Server;
+use crate::admission::Rights;
+use crate::dispatcher::Dispatcher;
+use crate::ledger::LogQuery;
+use crate::policy::Uid;
+
+fn answer(value: impl Serialize) -> Result<Vec<u8>> {
+    Ok(control::encode(&Ok::<_, Error>(value)))
+}
+
+impl Server {
+    /// Returns the frame that answers `command`.
+    pub(super) async fn operate(&self, uid: Uid, command: Command) -> Result<Vec<u8>> {
+        let rights = self.admission.rights(uid).await?;
+        let only_of = (!rights.operator).then_some(uid);
+        if matches!(
+            command,
+            Command::SetActive { .. } | Command::Reload | Command::Flush | Command::Class { .. }
+        ) {
+            if !rights.operator {
+                tracing::warn!(user = rights.name, ?command, "refused a change");
+                return Err(ErrorKind::NotAllowed.because(
+                    "changes need root, or membership of the configuration's `operators_group`",
+                ));
+            }
+            tracing::info!(user = rights.name, ?command, "an operator's change");
+        }
+        match command {
+            Command::Status => answer(self.status(&rights).await?),
+            Command::Usage(query) => {
+                self.dispatcher.ask(Dispatcher::catch_up).await?;
+                answer(
+                    self.ledger
+                        .ask(move |stores| stores.usage.totals(&query, only_of))
+                        .await?,
+                )
+            }
+            Command::Records { query, most } => {
+                self.dispatcher.ask(Dispatcher::catch_up).await?;
+                answer(
+                    self.ledger
+                        .ask(move |stores| stores.usage.records(&query, only_of, most))
+                        .await?,
+                )
+            }
+            Command::Logs {
+                tp,
+                after,
+                most,
+                conversation,
+            } => {
+                self.dispatcher.ask(Dispatcher::catch_up).await?;
+                let known = self.admission.own_name(&tp);
+                let query = LogQuery {
+                    tp: known.clone().unwrap_or(tp),
+                    after,
+                    most,
+                    conversation,
+                    only_of,
+                };
+                let lines = self
+                    .ledger
+                    .ask(move |stores| stores.logs.read(&query))
+                    .await?;
+                // A TP that has been removed may still have a log.
+                known.map(drop).or_else(|unknown| {
+                    if lines.is_empty() && after == 0 {
+                        Err(unknown)
+                    } else {
+                        Ok(())
+                    }
+                })?;
+                answer(lines)
+            }
+            Command::Profiles => answer(self.admission.summaries(&rights).await),
+            Command::Explain { tp, user } => {
+                answer(self.admission.explain(tp, user, &rights).await?)
+            }
+            Command::ProfileDirectory => match self.source.file {
+                Some(_) => answer(&self.admission.config().profile_dir),
+                None => Err(ErrorKind::Parameter
+                    .because("this scheduler has no configuration; start it with --config")),
+            },
+            Command::SetActive { path, active } => answer(self.set_active(path, active).await?),
+            Command::Reload => answer(self.reload().await?),
+            Command::Flush => {
+                self.admission.refresh().await;
+                answer(())
+            }
+            Command::Cancel { conversation } => {
+                let by = rights.name.clone();
+                self.dispatcher
+                    .ask(move |dispatcher| dispatcher.cancel(conversation, only_of, &by))
+                    .await??;
+                tracing::info!(user = rights.name, conversation, "cancelled");
+                answer(())
+            }
+            Command::Class { name, change } => answer(
+                self.dispatcher
+                    .ask(move |dispatcher| dispatcher.change_class(&name, change))
+                    .await??,
+            ),
+        }
+    }
+
+    async fn status(&self, rights: &Rights) -> Result<Status> {
+        // A trusted account could act for anyone, and exports the metrics.
+        let only_of = (!rights.operator && !rights.trusted).then_some(rights.uid);
+        let mut status = self
+            .dispatcher
+            .ask(move |dispatcher| dispatcher.status(only_of))
+            .await?;
+        status.pid = std::process::id();
+        status.uptime = self.started.elapsed();
+        status.only_user = self
+            .admission
+            .only_user
+            .as_ref()
+            .map(|own| own.user.name.clone());
+        if only_of.is_none() {
+            let problems = self
+                .admission
+                .problems()
+                .into_iter()
+                .map(|problem| format!("{}: {}", problem.path.display(), problem.message));
+            status
+                .warnings
+                .extend(problems.chain(self.ledger.warnings()));
+        }
+        Ok(status)
+    }
+
+    async fn set_active(&self, path: PathBuf, active: bool) -> Result<Reloaded> {
+        // We write as root, so only to a file that we have loaded as a profile.
+        if self.source.file.is_none()
+            || !self
+                .admission
+                .profiles()
+                .iter()
+                .any(|profile| profile.path == path)
+        {
+            return Err(ErrorKind::Parameter.because("that is not the file of a loaded profile"));
+        }
+        let written = tokio::task::spawn_blocking(move || {
+            multitrans_profiles::set_active(&path, active).map_err(|problem| problem.to_string())
+        });
+        written
+            .await
+            .map_err(std::io::Error::from)?
+            .map_err(|problem| ErrorKind::Parameter.because(problem))?;
+        self.reload().await
+    }
+}

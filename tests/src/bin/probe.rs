@@ -1,0 +1,175 @@
+//! A TP that does as it is told, one command to a line, and replies with what it saw.
+//!
+//! Its arguments are commands too, run at start-up. `accept` there makes it serve without
+//! Get_Transaction; `watch PATH` and `watch-signal N` register events; `at-end COMMAND` is for its
+//! clean-up.
+
+use std::error::Error;
+use std::io::Read;
+use std::os::unix::fs::OpenOptionsExt;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+use std::{fs, thread};
+
+use multitrans_os::clock;
+use multitrans_sdk::{Outcome, Shell};
+use nix::unistd::{self, AccessFlags, Gid, Uid};
+
+type Result<T> = std::result::Result<T, Box<dyn Error>>;
+
+fn main() -> Result<()> {
+    // It shows whether a switch, and the loss of capabilities, reach a thread from before the SDK.
+    let (to_early_thread, commands) =
+        std::sync::mpsc::channel::<(String, std::sync::mpsc::Sender<String>)>();
+    thread::spawn(move || {
+        commands
+            .into_iter()
+            .for_each(|(command, reply)| drop(reply.send(report(&command))))
+    });
+
+    let mut shell = Shell::start()?;
+    let (mut accept, mut fifo, mut at_end, mut events) = (false, None, Vec::new(), String::new());
+    for argument in std::env::args().skip(1) {
+        match split(&argument) {
+            ("accept", _) => accept = true,
+            ("watch", path) => {
+                let file = fs::File::options()
+                    .read(true)
+                    .write(true)
+                    .custom_flags(nix::libc::O_NONBLOCK)
+                    .open(path)?;
+                shell.watch_descriptor(fifo.insert(file))?;
+            }
+            ("watch-signal", number) => drop(shell.watch_signal(number.parse()?)?),
+            ("at-end", command) => at_end.push(command.to_owned()),
+            _ => drop(obey(&argument)?),
+        }
+    }
+    loop {
+        let mut transaction = match if accept {
+            shell.accept()?
+        } else {
+            shell.get_transaction()?
+        } {
+            Outcome::Request(transaction) => transaction,
+            Outcome::Event(token) => {
+                let _ = fifo.as_mut().map(|fifo| fifo.read(&mut [0; 64]));
+                events += &format!("event {} as {}\n", token.0, unistd::getuid());
+                continue;
+            }
+            Outcome::NoWork => continue,
+            Outcome::MustEnd => break,
+        };
+        let Ok(request) = transaction.receive_all() else {
+            continue;
+        };
+        let (mut reply, mut afterwards, mut replies) = (String::new(), None, true);
+        for line in String::from_utf8_lossy(&request).lines() {
+            match split(line) {
+                ("user", _) => reply += transaction.user().map_or("none", |user| &user.name),
+                ("events", _) => reply += &events,
+                ("leave-open", _) => replies = false,
+                ("abend", reason) => transaction.abend(reason),
+                ("as-generic", command) => reply += &transaction.as_generic(|| report(command)),
+                ("after-reply", command) => afterwards = Some((false, command.to_owned())),
+                ("after-return", command) => afterwards = Some((true, command.to_owned())),
+                ("on-early-thread", command) => {
+                    let (sender, answer) = std::sync::mpsc::channel();
+                    to_early_thread.send((command.to_owned(), sender))?;
+                    reply += &answer.recv()?;
+                }
+                _ => reply += &report(line),
+            }
+        }
+        if replies {
+            let _ = transaction.reply(reply.as_bytes());
+        }
+        if let Some((returns, command)) = afterwards {
+            if returns {
+                shell.return_transaction()?;
+            }
+            events += &report(&command);
+        }
+    }
+    at_end
+        .iter()
+        .try_for_each(|command| obey(command).map(drop))
+}
+
+fn split(line: &str) -> (&str, &str) {
+    line.split_once(' ').unwrap_or((line, ""))
+}
+
+fn report(line: &str) -> String {
+    obey(line).unwrap_or_else(|error| format!("error: {error}\n"))
+}
+
+fn obey(line: &str) -> Result<String> {
+    let (command, argument) = split(line);
+    match command {
+        "pid" => return Ok(std::process::id().to_string()),
+        "say" => return Ok(argument.to_owned()),
+        "uid" => return Ok(unistd::getuid().to_string()),
+        "read" => return Ok(fs::read_to_string(argument)?),
+        "env" => return Ok(format!("{}\n", std::env::var(argument).unwrap_or_default())),
+        "ids" => return thread_ids(),
+        "list" => return Ok(format!("{} entries\n", fs::read_dir(argument)?.count())),
+        "sh" => {
+            return Ok(String::from_utf8(
+                Command::new("/bin/sh")
+                    .args(["-c", argument])
+                    .stderr(Stdio::inherit())
+                    .output()?
+                    .stdout,
+            )?);
+        }
+        "call" => {
+            let (tp, request) = split(argument);
+            return Ok(String::from_utf8(multitrans_sdk::call(
+                tp,
+                request.as_bytes(),
+            )?)?);
+        }
+        "write" => fs::write(argument, "written")?,
+        "access" => unistd::access(argument, AccessFlags::R_OK)?,
+        "setuid" => unistd::seteuid(Uid::from_raw(argument.parse()?))?,
+        "setgid" => unistd::setegid(Gid::from_raw(argument.parse()?))?,
+        "setgroups" => unistd::setgroups(&[Gid::from_raw(argument.parse()?)])?,
+        "print" => eprintln!("{argument}"),
+        "exit" => std::process::exit(argument.parse()?),
+        "hold" => drop(vec![1u8; argument.parse::<usize>()? << 20].leak()),
+        "await" => multitrans_tests::wait_until(argument, || fs::exists(argument).unwrap_or(false)),
+        "burn" => {
+            let until = clock::cpu_used() + Duration::from_millis(argument.parse()?);
+            while clock::cpu_used() < until {}
+        }
+        "dirty" => {
+            rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o777));
+            std::env::set_current_dir("/usr")?;
+            for name in ["HOME", "TMPDIR", "LEFT_BEHIND"] {
+                #[expect(unsafe_code, reason = "it plays a careless TP")]
+                // SAFETY: the only other thread is waiting for a command.
+                unsafe {
+                    std::env::set_var(name, "dirty")
+                };
+            }
+        }
+        _ => return Err(format!("unknown command {command:?}").into()),
+    }
+    Ok(String::new())
+}
+
+/// The distinct lines about ids among all threads, as the kernel shows them.
+fn thread_ids() -> Result<String> {
+    let mut lines = std::collections::BTreeSet::new();
+    for task in fs::read_dir("/proc/self/task")? {
+        let status = fs::read_to_string(task?.path().join("status"))?;
+        let ids = status.lines().filter(|line| {
+            ["Uid:", "Gid:", "Groups:"]
+                .iter()
+                .any(|name| line.starts_with(name))
+        });
+        lines.extend(ids.map(|line| line.split_whitespace().collect::<Vec<_>>().join(" ") + "\n"));
+    }
+    Ok(lines.into_iter().collect())
+}

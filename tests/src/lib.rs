@@ -1,0 +1,103 @@
+//! A private host for each test: its own accounts, configuration and scheduler.
+//!
+//! The binaries are those that `cargo build --workspace` leaves beside the test's own.
+
+mod accounts;
+mod host;
+mod scheduler;
+
+use std::io::Write;
+use std::process::Output;
+use std::time::{Duration, Instant};
+
+pub use accounts::{ALICE, BOB, CAROL, GATEWAY, GENERIC, OPERATOR, OPERATORS, STAFF, TestUser};
+pub use host::{Host, built};
+pub use scheduler::Scheduler;
+
+/// Far longer than anything takes, even on an overloaded machine.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Makes a [`Host`]. Without root, says that the test can't run, and returns from it.
+#[macro_export]
+macro_rules! host {
+    () => {
+        match $crate::Host::new() {
+            Some(host) => host,
+            None => return $crate::announce_skip("it needs root, for real uids"),
+        }
+    };
+}
+
+/// Goes past the test runner's capture of output.
+pub fn announce_skip(why: &str) {
+    let test = std::thread::current();
+    let _ = writeln!(
+        std::io::stderr(),
+        "SKIPPED {}: {why}",
+        test.name().unwrap_or_default()
+    );
+}
+
+/// Polls until `probe` gives a value.
+#[track_caller]
+pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        if let Some(value) = probe() {
+            return value;
+        }
+        assert!(Instant::now() < deadline, "gave up waiting for {what}");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+#[track_caller]
+pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+    wait_for(what, || condition().then_some(()));
+}
+
+/// False for a zombie too.
+pub fn is_running(pid: u32) -> bool {
+    let stat = std::fs::read_to_string(format!("/proc/{pid}/stat"));
+    stat.is_ok_and(|stat| {
+        stat.rsplit_once(") ")
+            .is_some_and(|(_, fields)| !fields.starts_with('Z'))
+    })
+}
+
+/// Assertions on a finished command.
+pub trait Finished {
+    /// Its stdout.
+    fn succeeds(self) -> String;
+    /// Its stderr.
+    fn fails_with(self, code: i32) -> String;
+}
+
+impl Finished for Output {
+    #[track_caller]
+    fn succeeds(self) -> String {
+        assert!(
+            self.status.success(),
+            "{}: {}",
+            self.status,
+            String::from_utf8_lossy(&self.stderr)
+        );
+        String::from_utf8_lossy(&self.stdout).into_owned()
+    }
+
+    #[track_caller]
+    fn fails_with(self, code: i32) -> String {
+        let stderr = String::from_utf8_lossy(&self.stderr).into_owned();
+        assert_eq!(self.status.code(), Some(code), "{stderr}");
+        stderr
+    }
+}
+
+/// Asserts that a text holds each of the parts.
+#[macro_export]
+macro_rules! assert_mentions {
+    ($text:expr, $($part:expr),+ $(,)?) => {{
+        let text = $text.to_string();
+        $(assert!(text.contains(&*$part.to_string()), "{:?} is missing from:\n{text}", $part);)+
+    }};
+}

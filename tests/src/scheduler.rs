@@ -1,0 +1,89 @@
+//! A running `multitrans serve`, which ends with the test.
+
+use std::fs::{self, File};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, ExitStatus};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+use crate::{wait_for, wait_until};
+
+pub struct Scheduler {
+    child: Child,
+    log: PathBuf,
+}
+
+impl Scheduler {
+    /// Returns once it answers on `socket`. Its output is appended to `log`.
+    #[track_caller]
+    pub fn start(command: &mut Command, socket: &Path, log: &Path) -> Self {
+        let file = File::options().create(true).append(true).open(log).unwrap();
+        let child = command
+            .stdout(file.try_clone().unwrap())
+            .stderr(file)
+            .spawn()
+            .unwrap();
+        let mut scheduler = Self {
+            child,
+            log: log.to_owned(),
+        };
+        wait_until("the scheduler to listen", || {
+            assert!(
+                scheduler.child.try_wait().unwrap().is_none(),
+                "the scheduler has exited"
+            );
+            UnixStream::connect(socket).is_ok()
+        });
+        // It accepts connections only once its profiles are loaded. A refusal is an answer too.
+        let _ = multitrans_sdk::connection::operate::<PathBuf>(
+            socket,
+            multitrans_protocol::operator::Command::ProfileDirectory,
+        );
+        scheduler
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(&self.log).unwrap_or_default()
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill(Pid::from_raw(self.pid() as i32), signal).unwrap();
+    }
+
+    #[track_caller]
+    pub fn wait(mut self) -> ExitStatus {
+        wait_for("the scheduler to exit", || self.child.try_wait().unwrap())
+    }
+
+    /// Drains it, and checks that it exits cleanly.
+    #[track_caller]
+    pub fn stop(self) {
+        self.signal(Signal::SIGTERM);
+        assert!(self.wait().success());
+    }
+
+    pub fn kill(self) {
+        self.signal(Signal::SIGKILL);
+        self.wait();
+    }
+}
+
+impl Drop for Scheduler {
+    fn drop(&mut self) {
+        if self.child.try_wait().is_ok_and(|status| status.is_none()) {
+            // The second signal cuts the drain short.
+            self.signal(Signal::SIGTERM);
+            self.signal(Signal::SIGINT);
+            let _ = self.child.wait();
+        }
+        if std::thread::panicking() {
+            eprintln!("the scheduler's log:\n{}", self.log());
+        }
+    }
+}

@@ -1,0 +1,3 @@
+//! One program for all the tests, since each takes a while to link.
+
+mod calling;
