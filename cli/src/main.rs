@@ -6,6 +6,7 @@ mod check;
 mod exit;
 mod init;
 mod logging;
+mod operate;
 mod ping;
 mod serve;
 mod tp;
@@ -37,6 +38,8 @@ enum Command {
     Call(call::Call),
     /// Time conversations with a TP that echoes
     Ping(ping::Ping),
+    #[command(flatten)]
+    Operate(operate::Operate),
     /// Built-in TPs, to name as a profile's `program`
     #[command(subcommand)]
     Tp(tp::Tp),
@@ -52,6 +55,7 @@ fn main() -> ExitCode {
         Command::Check(check) => check.run(),
         Command::Call(call) => call.run(scheduler()),
         Command::Ping(ping) => ping.run(scheduler()),
+        Command::Operate(command) => operate::run(command, &scheduler()),
         Command::Tp(tp) => tp.run(),
         Command::PamHelper { service, user } => {
             Ok(multitrans_scheduler::pam_helper(&service, &user))

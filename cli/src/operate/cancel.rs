@@ -1,0 +1,32 @@
+//! `multitrans cancel`.
+
+use std::path::Path;
+
+use anyhow::Result;
+use multitrans_protocol::operator::Command;
+use multitrans_sdk::connection::operate;
+
+use super::output::{note, print};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// A conversation's number, from `multitrans status`
+    #[arg(required = true, value_name = "ID")]
+    conversations: Vec<u64>,
+}
+
+/// Tries them all, since some may have ended by themselves.
+pub fn run(arguments: Arguments, socket: &Path) -> Result<()> {
+    let mut result = Ok(());
+    for conversation in arguments.conversations {
+        match operate(socket, Command::Cancel { conversation }) {
+            Ok(()) => print(format_args!("Cancelled conversation {conversation}."))?,
+            Err(error) => {
+                if let Err(earlier) = std::mem::replace(&mut result, Err(error)) {
+                    note(format_args!("multitrans: {earlier}"));
+                }
+            }
+        }
+    }
+    Ok(result?)
+}

@@ -1,0 +1,14 @@
+//! `multitrans flush`.
+
+use std::path::Path;
+
+use anyhow::Result;
+use multitrans_protocol::operator::Command;
+use multitrans_sdk::connection::operate;
+
+use super::output::print;
+
+pub fn run(socket: &Path) -> Result<()> {
+    operate::<()>(socket, Command::Flush)?;
+    print("Accounts and groups have been read again.")
+}

@@ -1,0 +1,78 @@
+//! Spells values for people. JSON and CSV get them exact.
+
+use std::fmt::Display;
+use std::time::{Duration, UNIX_EPOCH};
+
+use multitrans_sdk::Schedule;
+
+/// At most three significant digits, or two units: `85us`, `1.50ms`, `12.3s`, `4m05s`, `3d02h`.
+pub fn duration(duration: Duration) -> String {
+    let seconds = duration.as_secs();
+    let three_digits = |value: f64, unit| match value {
+        ..9.995 => format!("{value:.2}{unit}"),
+        ..99.95 => format!("{value:.1}{unit}"),
+        _ => format!("{value:.0}{unit}"),
+    };
+    match duration.as_micros() {
+        0 => "0s".to_owned(),
+        micros @ 1..1000 => format!("{micros}us"),
+        1000..999_500 => three_digits(duration.as_secs_f64() * 1e3, "ms"),
+        999_500..60_000_000 => three_digits(duration.as_secs_f64(), "s"),
+        _ if seconds < 3600 => format!("{}m{:02}s", seconds / 60, seconds % 60),
+        _ if seconds < 86_400 => format!("{}h{:02}m", seconds / 3600, seconds / 60 % 60),
+        _ => format!("{}d{:02}h", seconds / 86_400, seconds / 3600 % 24),
+    }
+}
+
+pub fn size(bytes: u64) -> String {
+    bytesize::ByteSize(bytes).display().iec_short().to_string()
+}
+
+/// RFC 3339, in UTC, from seconds since the Unix epoch.
+pub fn time(seconds: u64) -> String {
+    const END_OF_9999: u64 = 253_402_300_799;
+    let time = UNIX_EPOCH + Duration::from_secs(seconds.min(END_OF_9999));
+    humantime::format_rfc3339_seconds(time).to_string()
+}
+
+pub fn or_dash(value: Option<impl Display>) -> String {
+    value.map_or_else(|| "-".to_owned(), |value| value.to_string())
+}
+
+/// `1 shell`, `2 shells`.
+pub fn count(number: u32, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+/// As a profile spells it.
+pub fn schedule(schedule: Schedule) -> &'static str {
+    match schedule {
+        Schedule::Standard => "standard",
+        Schedule::MultiTrans => "multi-trans",
+        Schedule::PerUser => "per-user",
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    #[test]
+    fn durations_are_short_at_every_scale() {
+        let cases = [
+            (0, "0s"),
+            (999, "999us"),
+            (1_500, "1.50ms"),
+            (9_999, "10.0ms"),
+            (100_000, "100ms"),
+            (999_999, "1.00s"),
+            (12_340_000, "12.3s"),
+            (245_000_000, "4m05s"),
+            (3_660_000_000, "1h01m"),
+            (266_400_000_000, "3d02h"),
+        ];
+        for (micros, text) in cases {
+            assert_eq!(super::duration(Duration::from_micros(micros)), text);
+        }
+    }
+}

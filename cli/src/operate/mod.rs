@@ -1,0 +1,73 @@
+//! The operator's commands. Each asks a running scheduler, which decides what the user may do.
+
+mod cancel;
+mod class;
+mod flush;
+pub mod format;
+mod generate;
+mod logs;
+mod moment;
+pub mod output;
+mod profile;
+mod reload;
+mod status;
+pub mod table;
+mod top;
+mod usage;
+
+use std::path::Path;
+use std::process::ExitCode;
+
+#[derive(clap::Subcommand)]
+pub enum Operate {
+    /// Show classes, shells, queues and conversations
+    ///
+    /// An ordinary user sees nobody else's conversations or per-user shells.
+    Status(status::Arguments),
+    /// Watch the scheduler live
+    Top(top::Arguments),
+    /// Show what each user, TP or account has used
+    ///
+    /// An ordinary user sees only their own usage. Times are in UTC.
+    Usage(usage::Arguments),
+    /// Show what a TP has written to its log
+    ///
+    /// An ordinary user sees only the lines of their own conversations. The profile's `keep_log`
+    /// says which conversations' lines are kept.
+    Logs(logs::Arguments),
+    /// List, explain, create, enable and disable TP profiles
+    #[command(subcommand)]
+    Profile(profile::Action),
+    /// End conversations, queued or running
+    ///
+    /// An ordinary user may cancel only their own.
+    Cancel(cancel::Arguments),
+    /// Stop or resume the intake of a class
+    #[command(subcommand)]
+    Class(class::Action),
+    /// Apply the configuration files, and replace outdated shells
+    ///
+    /// A file with a mistake keeps its old version, and makes the exit status 1.
+    Reload,
+    /// Apply changes to accounts and groups at once
+    Flush,
+    /// Write man pages or shell completions
+    #[command(subcommand, hide = true)]
+    Generate(generate::Product),
+}
+
+pub fn run(command: Operate, socket: &Path) -> anyhow::Result<ExitCode> {
+    match command {
+        Operate::Status(arguments) => status::run(arguments, socket)?,
+        Operate::Top(arguments) => top::run(arguments, socket)?,
+        Operate::Usage(arguments) => usage::run(arguments, socket)?,
+        Operate::Logs(arguments) => logs::run(arguments, socket)?,
+        Operate::Profile(action) => profile::run(action, socket)?,
+        Operate::Cancel(arguments) => cancel::run(arguments, socket)?,
+        Operate::Class(action) => class::run(action, socket)?,
+        Operate::Reload => reload::run(socket)?,
+        Operate::Flush => flush::run(socket)?,
+        Operate::Generate(product) => generate::run(product)?,
+    }
+    Ok(ExitCode::SUCCESS)
+}

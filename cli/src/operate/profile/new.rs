@@ -1,0 +1,87 @@
+//! `multitrans profile new`.
+
+use std::fs::{DirBuilder, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use multitrans_profiles::{Level, Schedule, is_tp_name, template};
+use multitrans_protocol::operator::Command;
+use multitrans_sdk::connection::operate;
+use multitrans_sdk::printable;
+
+use super::{all, answers_to, source};
+use crate::operate::output::{self, print};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The new TP's name
+    #[arg(value_parser = tp_name)]
+    tp: String,
+    /// The program and its arguments
+    #[arg(required = true, last = true)]
+    program: Vec<String>,
+    /// standard, per-user or multi-trans
+    #[arg(long, value_name = "TYPE", default_value = "standard")]
+    schedule: Schedule,
+    /// Print the profile instead. This needs no scheduler
+    #[arg(long)]
+    print: bool,
+}
+
+fn tp_name(name: &str) -> Result<String, &'static str> {
+    let rule = "a TP's name has 1 to 64 ASCII letters, digits and . < ( + & * ) ; - / , % _ > ? : ' = \" @ $ #";
+    is_tp_name(name).then(|| name.to_owned()).ok_or(rule)
+}
+
+pub fn run(mut arguments: Arguments, socket: &Path) -> Result<()> {
+    // In a profile, a relative path would start at the profile's directory.
+    let program = &mut arguments.program[0];
+    if program.contains('/') {
+        *program = std::path::absolute(&program)?.display().to_string();
+    }
+    let text = template(&arguments.tp, arguments.schedule, &arguments.program);
+    if arguments.print {
+        return output::write(text.as_bytes());
+    }
+
+    let directory: PathBuf = operate(socket, Command::ProfileDirectory)?;
+    let system = Level::System.to_string();
+    let mut profiles = all(socket)?.into_iter();
+    if let Some(rival) = profiles.find(|it| it.level == system && answers_to(it, &arguments.tp)) {
+        let source = printable(&source(&rival));
+        bail!(
+            "{} is defined already ({source}); edit that, or choose another name",
+            arguments.tp
+        );
+    }
+    let path = directory.join(file_name(&arguments.tp));
+    let shown = printable(&path.display().to_string());
+    create(&directory, &path, &text)
+        .with_context(|| format!("can't create {shown} (--print writes to stdout instead)"))?;
+    print(format_args!(
+        "Wrote {shown}.\nSay there who may call it, then run `multitrans reload`."
+    ))
+}
+
+/// A TP's name may hold `/`, and start with `.`.
+fn file_name(tp: &str) -> String {
+    let stem = tp.replace(|c: char| !c.is_ascii_alphanumeric() && c != '-', "_");
+    format!("{}.toml", stem.to_ascii_lowercase())
+}
+
+/// A reload sees the whole file or none, and no other file is replaced.
+fn create(directory: &Path, path: &Path, text: &str) -> io::Result<()> {
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o755)
+        .create(directory)?;
+    let mut file = tempfile::Builder::new()
+        .prefix(".new")
+        .permissions(Permissions::from_mode(0o644))
+        .tempfile_in(directory)?;
+    file.write_all(text.as_bytes())?;
+    file.persist_noclobber(path)?;
+    Ok(())
+}

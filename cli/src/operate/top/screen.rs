@@ -1,0 +1,160 @@
+//! What `top` draws: classes and TPs above, and one list that scrolls below.
+
+use multitrans_protocol::operator::Status;
+use multitrans_sdk::printable;
+use ratatui::Frame;
+use ratatui::crossterm::event::KeyCode;
+use ratatui::layout::{Constraint, Layout};
+use ratatui::style::Stylize;
+use ratatui::text::{Line, Text};
+
+use super::rates::{self, Rates};
+use crate::operate::status;
+
+#[derive(Clone, Copy, PartialEq)]
+enum List {
+    Conversations,
+    Users,
+    Shells,
+    Tps,
+}
+
+/// Each list with its key and its name.
+const LISTS: [(List, char, &str); 4] = [
+    (List::Conversations, 'c', "conversations"),
+    (List::Users, 'u', "users"),
+    (List::Shells, 's', "shells"),
+    (List::Tps, 't', "TPs"),
+];
+
+pub struct Screen {
+    status: Status,
+    rates: Vec<Rates>,
+    /// Why `status` is out of date.
+    outage: Option<multitrans_sdk::Error>,
+    list: List,
+    first_row: usize,
+    page: usize,
+}
+
+impl Screen {
+    pub fn new(status: Status) -> Self {
+        Self {
+            rates: rates::between(&Status::default(), &status),
+            status,
+            outage: None,
+            list: List::Conversations,
+            first_row: 0,
+            page: 0,
+        }
+    }
+
+    pub fn update(&mut self, sample: multitrans_sdk::Result<Status>) {
+        self.outage = sample.as_ref().err().cloned();
+        if let Ok(status) = sample {
+            self.rates = rates::between(&self.status, &status);
+            self.status = status;
+        }
+    }
+
+    pub fn press(&mut self, key: KeyCode) {
+        if let Some(&(list, ..)) = LISTS.iter().find(|it| key == KeyCode::Char(it.1)) {
+            (self.list, self.first_row) = (list, 0);
+        }
+        self.first_row = match key {
+            KeyCode::Up | KeyCode::Char('k') => self.first_row.saturating_sub(1),
+            KeyCode::Down | KeyCode::Char('j') => self.first_row.saturating_add(1),
+            KeyCode::PageUp => self.first_row.saturating_sub(self.page),
+            KeyCode::PageDown | KeyCode::Char(' ') => self.first_row.saturating_add(self.page),
+            KeyCode::Home => 0,
+            KeyCode::End => usize::MAX,
+            _ => self.first_row,
+        };
+    }
+
+    pub fn draw(&mut self, frame: &mut Frame<'_>) {
+        let parts = [Constraint::Fill(1), Constraint::Length(1)];
+        let [body, foot] = Layout::vertical(parts).areas(frame.area());
+        let (width, height) = (usize::from(body.width), usize::from(body.height));
+
+        let mut lines = vec![Line::from(status::headline(&self.status)).bold()];
+        lines.extend(self.alert().map(|alert| Line::from(alert).red().bold()));
+        let classes = status::class_table(&self.status.classes).lines(width);
+        lines.extend(summary(&classes, height / 5, width));
+        if self.list != List::Tps && !self.rates.is_empty() {
+            let tps = rates::table(&self.rates).lines(width);
+            lines.extend(summary(&tps, height / 5, width));
+        }
+
+        let list = self.list_lines(width);
+        let rows = &list[1..];
+        lines.extend([Line::default(), heading(&list[0], width)]);
+        self.page = height.saturating_sub(lines.len());
+        self.first_row = self.first_row.min(rows.len().saturating_sub(self.page));
+        let shown = &rows[self.first_row..rows.len().min(self.first_row + self.page)];
+        lines.extend(shown.iter().cloned().map(Line::from));
+        frame.render_widget(Text::from(lines), body);
+
+        let position = match shown.len() {
+            0 => format!("0 of {}", rows.len()),
+            count => {
+                let (first, last) = (self.first_row + 1, self.first_row + count);
+                format!("{first}-{last} of {}", rows.len())
+            }
+        };
+        frame.render_widget(self.keys(position), foot);
+    }
+
+    fn alert(&self) -> Option<String> {
+        let alert = match (&self.outage, self.status.warnings.as_slice()) {
+            (Some(outage), _) => format!("Out of date: {outage}"),
+            (None, []) => return None,
+            (None, all @ [first, ..]) => format!("Warning 1 of {} in `status`: {first}", all.len()),
+        };
+        alert.lines().next().map(printable)
+    }
+
+    fn list_lines(&self, width: usize) -> Vec<String> {
+        let conversations = &self.status.conversations;
+        match self.list {
+            List::Conversations => status::conversation_table(conversations).lines(width),
+            List::Users => status::load_table(&status::loads(conversations)).lines(width),
+            List::Shells => status::shell_table(&self.status.shells).lines(width),
+            List::Tps => rates::table(&self.rates).lines(width),
+        }
+    }
+
+    fn keys(&self, position: String) -> Line<'static> {
+        let mut line = Line::from(vec!["q".bold(), " quit  ".into()]);
+        for (list, key, name) in LISTS {
+            let name = if list == self.list {
+                name.reversed()
+            } else {
+                name.into()
+            };
+            line.extend([format!("{key} ").bold(), name, "  ".into()]);
+        }
+        line.extend(["↑↓ ".bold(), position.into()]);
+        line
+    }
+}
+
+fn heading(text: &str, width: usize) -> Line<'static> {
+    Line::from(format!("{text:width$}")).reversed()
+}
+
+/// A blank line, then a table with at most `most` lines under its headings.
+fn summary(table: &[String], most: usize, width: usize) -> Vec<Line<'static>> {
+    let rows = &table[1..];
+    let mut lines = vec![Line::default(), heading(&table[0], width)];
+    let shown = if rows.len() > most {
+        most.saturating_sub(1)
+    } else {
+        rows.len()
+    };
+    lines.extend(rows[..shown].iter().cloned().map(Line::from));
+    if shown < rows.len() {
+        lines.push(Line::from(format!("and {} more", rows.len() - shown)).dim());
+    }
+    lines
+}
