@@ -22,3 +22,9 @@ test-prerequisites:
 bench: build
 	tests/install-packages bench/packages.txt
 	target/release/multitrans-bench $(BENCH)
+
+# As root it uses accounts of its own, in a private mount namespace.
+.PHONY: demo
+demo:
+	cargo build -p multitrans -p mlf -p multitrans-tests
+	@"$${CARGO_TARGET_DIR:-target}/debug/mail-demo"

@@ -4,6 +4,7 @@
 
 mod accounts;
 mod host;
+pub mod mail_story;
 mod scheduler;
 
 use std::io::Write;
