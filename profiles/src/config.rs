@@ -50,7 +50,7 @@ pub struct Class {
     pub response_goal: Duration,
     pub queue_limit: u32,
     pub queue_timeout: Duration,
-    /// `None`: half of `queue_limit`, rounded up, while other users are waiting too.
+    /// `None`: no cap, but in a full queue the user with the most gives way to others.
     pub max_queued_per_user: Option<u32>,
     /// `None`: one below `max`, so that a shell is always left for someone else.
     pub max_running_per_user: Option<u32>,

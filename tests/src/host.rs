@@ -5,13 +5,14 @@ use std::io::Write;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Output, Stdio};
+use std::process::{Child, Command, Output, Stdio};
+use std::sync::Mutex;
 
 use multitrans_protocol::control::SOCKET_VARIABLE;
 use multitrans_protocol::operator::{Command as Operation, Status, Totals, UsageQuery, UsageRow};
 use multitrans_sdk::Client;
 use multitrans_sdk::connection::operate;
-use nix::mount::{MsFlags, mount};
+use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sched::{CloneFlags, unshare};
 use tempfile::TempDir;
 
@@ -38,6 +39,7 @@ pub fn built(name: &str) -> PathBuf {
 /// it starts afterwards. The real host's accounts never change.
 pub struct Host {
     directory: TempDir,
+    mounts: Mutex<Vec<PathBuf>>,
 }
 
 impl Host {
@@ -64,6 +66,7 @@ impl Host {
                 .permissions(open)
                 .tempdir_in("/tmp")
                 .unwrap(),
+            mounts: Mutex::default(),
         };
         for directory in ["bin", "etc", "home", "profiles", "shared"] {
             fs::create_dir(host.path(directory)).unwrap();
@@ -107,6 +110,7 @@ impl Host {
 
     pub fn bind(&self, source: &Path, target: &Path) {
         mount(Some(source), target, NOTHING, MsFlags::MS_BIND, NOTHING).unwrap();
+        self.mounts.lock().unwrap().push(target.to_owned());
     }
 
     /// `shared` is open to everyone, as /tmp is; `home/NAME` to its user alone.
@@ -256,6 +260,26 @@ impl Host {
         self.run(user, &["call", tp, "-d", data])
     }
 
+    /// Like [`Self::call`], without waiting for it.
+    pub fn start_call(&self, user: TestUser, tp: &str, data: &str) -> Child {
+        self.command(user, &["call", tp, "-d", data])
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap()
+    }
+
+    /// Waits until exactly this many conversations are running and queued.
+    #[track_caller]
+    pub fn await_load(&self, running: u32, queued: u32) {
+        crate::wait_until(&format!("{running} running and {queued} queued"), || {
+            let classes = self.status().classes;
+            classes.iter().fold((0, 0), |sum, class| {
+                (sum.0 + class.running, sum.1 + class.queued)
+            }) == (running, queued)
+        });
+    }
+
     pub fn client(&self) -> Client {
         Client::at(self.socket())
     }
@@ -284,5 +308,13 @@ impl Host {
             .first()
             .map(|row| row.totals)
             .unwrap_or_default()
+    }
+}
+
+impl Drop for Host {
+    fn drop(&mut self) {
+        for target in self.mounts.lock().unwrap().iter().rev() {
+            let _ = umount2(target, MntFlags::MNT_DETACH);
+        }
     }
 }

@@ -86,6 +86,7 @@ pub struct Usage {
 impl Usage {
     pub(super) fn open(path: &Path) -> anyhow::Result<Self> {
         let database = open_database(path, MIGRATIONS)?;
+        database.execute_batch("PRAGMA temp_store = MEMORY; CREATE TEMP TABLE unwritten AS SELECT * FROM totals LIMIT 0")?;
         Ok(Self {
             database,
             totals: HashMap::new(),
@@ -138,7 +139,7 @@ impl Usage {
         let sums = COLUMNS
             .map(|column| format!("{column} = {column} + excluded.{column}"))
             .join(", ");
-        let places = ["?"; 5 + COLUMNS.len()].join(", ");
+        let places = places();
         let mut add_totals = transaction.prepare_cached(&format!(
             "INSERT INTO totals VALUES ({places}) ON CONFLICT DO UPDATE SET {sums}"
         ))?;
@@ -174,11 +175,25 @@ impl Usage {
         Ok(())
     }
 
+    /// Lets a query see the totals that the disk has refused.
+    fn stage_unwritten(&self) -> rusqlite::Result<()> {
+        self.database.execute("DELETE FROM unwritten", [])?;
+        let mut insert = self
+            .database
+            .prepare(&format!("INSERT INTO unwritten VALUES ({})", places()))?;
+        self.totals.iter().try_for_each(|((hour, payer), totals)| {
+            insert
+                .execute(params_from_iter(values(*hour, payer, totals)))
+                .map(drop)
+        })
+    }
+
     pub fn totals(
         &self,
         query: &UsageQuery,
         only_of: Option<u32>,
     ) -> rusqlite::Result<Vec<UsageRow>> {
+        self.stage_unwritten()?;
         let period = match query.by_period {
             None => "NULL",
             Some(Period::Hour) => "strftime('%Y-%m-%dT%H', time, 'unixepoch')",
@@ -196,7 +211,8 @@ impl Usage {
         // total() can't overflow, as sum() would with a shell's absurd figures.
         let sums = COLUMNS.map(|column| format!("total({column})")).join(", ");
         let sql = format!(
-            "SELECT {period}, {keys}, {sums} FROM totals WHERE {FILTER} GROUP BY 1, 2, 3, 4 ORDER BY 1, 2, 3, 4 LIMIT {MOST_ROWS}"
+            "SELECT {period}, {keys}, {sums} FROM (SELECT * FROM totals UNION ALL SELECT * FROM unwritten)
+             WHERE {FILTER} GROUP BY 1, 2, 3, 4 ORDER BY 1, 2, 3, 4 LIMIT {MOST_ROWS}"
         );
         let since = stored(query.since.unwrap_or(0)) / HOUR * HOUR;
         let mut statement = self.database.prepare(&sql)?;
@@ -250,6 +266,10 @@ fn filter(since: i64, query: &UsageQuery, only_of: Option<u32>) -> impl rusqlite
         &query.tp,
         &query.account,
     )
+}
+
+fn places() -> String {
+    ["?"; 5 + COLUMNS.len()].join(", ")
 }
 
 fn values(time: i64, payer: &Payer, totals: &Totals) -> impl Iterator<Item = Value> {

@@ -3,6 +3,7 @@
 use std::io::Write;
 use std::process::Stdio;
 
+use multitrans_protocol::operator::ShellState;
 use multitrans_tests::*;
 use serde_json::{Value, json};
 
@@ -98,5 +99,155 @@ fn ping_counts_and_checks_its_conversations() {
     assert_mentions!(
         host.run(ALICE, &["ping", "WHOAMI"]).fails_with(1),
         "differs from the request"
+    );
+}
+
+#[test]
+fn each_refusal_has_its_own_message_and_exit_code() {
+    let host = host!();
+    host.configure(
+        "[class.tiny]\nmax = 1\nqueue_limit = 1\n[class.hasty]\nmin = 1\nmax = 1\nqueue_timeout = \"50ms\"",
+    );
+    host.open_profile("PROBE", "multi-trans", &["probe"], "class = \"tiny\"");
+    host.open_profile("HASTY", "multi-trans", &["probe"], "class = \"hasty\"");
+    host.open_profile("OFF", "multi-trans", &["probe"], "active = false");
+    host.profile(
+        "BOBS",
+        "program = [\"multitrans\", \"tp\", \"echo\"]\nallow_users = [\"bob\"]",
+    );
+    host.profile("NOBODYS", "program = [\"multitrans\", \"tp\", \"echo\"]");
+    host.profile("BROKEN", "program = [\"sh\", \"-c\", \"printf 'no \\\\033[2J licence\\\\n' >&2; exit 3\"]\nallow_users = [\"*\"]");
+    assert_mentions!(
+        host.call(ALICE, "PROBE", "").fails_with(80),
+        "start `multitrans serve`"
+    );
+    let _scheduler = host.serve();
+
+    assert_mentions!(
+        host.call(ALICE, "PORBE", "").fails_with(81),
+        "unknown TP",
+        "did you mean PROBE?"
+    );
+    assert_mentions!(
+        host.call(ALICE, "BOBS", "").fails_with(82),
+        "alice may not call BOBS",
+        "allow_users"
+    );
+    host.call(BOB, "NOBODYS", "").fails_with(82);
+    assert_mentions!(
+        host.call(ALICE, "BROKEN", "").fails_with(85),
+        "exited with status 3",
+        r"no \u{1b}[2J licence"
+    );
+    assert_mentions!(
+        host.call(ALICE, "PROBE", "abend out of paper")
+            .fails_with(86),
+        "abended: out of paper"
+    );
+    assert_mentions!(
+        host.call(ALICE, "PROBE", "exit 7").fails_with(86),
+        "exited with status 7"
+    );
+    assert_mentions!(host.call(ALICE, "OFF", "").fails_with(88), "inactive");
+
+    wait_until("HASTY to be ready", || {
+        host.status()
+            .shells
+            .iter()
+            .any(|shell| shell.tp == "HASTY" && shell.state == ShellState::Idle)
+    });
+    let release = host.path("shared/release");
+    let hold = |tp| host.start_call(CAROL, tp, &format!("await {}", release.display()));
+    let mut held = vec![hold("PROBE"), hold("HASTY")];
+    host.await_load(2, 0);
+    assert_mentions!(
+        host.call(ALICE, "HASTY", "").fails_with(84),
+        "timed out in the queue",
+        "queue_timeout"
+    );
+    assert_mentions!(
+        host.run(ALICE, &["call", "PROBE", "--timeout", "50ms"])
+            .fails_with(84),
+        "deadline"
+    );
+    host.await_load(2, 0);
+    held.push(hold("PROBE"));
+    host.await_load(2, 1);
+    assert_mentions!(
+        host.call(BOB, "PROBE", "").fails_with(83),
+        "queue full",
+        "queue_limit"
+    );
+    std::fs::write(&release, "").unwrap();
+    held.into_iter()
+        .for_each(|call| drop(call.wait_with_output().unwrap().succeeds()));
+}
+
+#[test]
+fn without_a_configuration_it_serves_its_own_user_and_says_so() {
+    let host = host!();
+    let socket = host.path("home/alice/socket");
+    let command = |user: TestUser, arguments: &[&str]| {
+        let mut command = host.command(user, arguments);
+        command
+            .env("MULTITRANS_SOCKET", &socket)
+            .env("HOME", host.path("home/alice"));
+        command
+    };
+    let scheduler = Scheduler::start(
+        &mut command(ALICE, &["serve"]),
+        &socket,
+        &host.path("scheduler.log"),
+    );
+    assert_mentions!(
+        command(ALICE, &["call", "WHOAMI"])
+            .output()
+            .unwrap()
+            .succeeds(),
+        format!("\"uid\":{}", ALICE.uid)
+    );
+    assert_eq!(
+        command(ALICE, &["call", "echo", "-d", "hello"])
+            .output()
+            .unwrap()
+            .succeeds(),
+        "hello"
+    );
+    assert_mentions!(
+        command(ALICE, &["call", "ECHO", "--user", "bob"])
+            .output()
+            .unwrap()
+            .fails_with(82),
+        "serves only alice"
+    );
+    assert_mentions!(
+        multitrans_sdk::Client::at(&socket)
+            .call("ECHO", b"")
+            .unwrap_err(),
+        "serves only alice"
+    );
+    assert_mentions!(scheduler.log(), "serving only alice");
+}
+
+#[test]
+fn without_a_configuration_root_is_served_as_nobody() {
+    let host = host!();
+    if std::path::Path::new("/etc/multitrans").exists() {
+        host.bind(&host.path("shared"), "/etc/multitrans".as_ref());
+    }
+    let _scheduler = Scheduler::start(
+        &mut host.command(None, &["serve"]),
+        &host.socket(),
+        &host.path("scheduler.log"),
+    );
+    assert_mentions!(host.call(None, "WHOAMI", "").succeeds(), "\"uid\":65534");
+}
+
+#[test]
+fn a_tp_that_no_scheduler_started_says_so() {
+    let host = host!();
+    assert_mentions!(
+        host.run(ALICE, &["tp", "echo"]).fails_with(1),
+        "name it as the `program` of a profile"
     );
 }

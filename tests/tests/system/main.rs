@@ -1,4 +1,11 @@
 //! One program for all the tests, since each takes a while to link.
 
+mod accounting;
 mod calling;
+mod directory;
+mod identity;
+mod lifecycle;
 mod mail;
+mod scheduling;
+mod sessions;
+mod stdio;

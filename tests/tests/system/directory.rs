@@ -1,0 +1,190 @@
+//! Changes in the directory, and its failures.
+
+use std::fs;
+use std::process::Command as Process;
+
+use multitrans_protocol::operator::Command;
+use multitrans_sdk::{Allocate, ErrorKind};
+use multitrans_tests::*;
+
+fn staff_profile(host: &Host, name: &str, schedule: &str) {
+    host.open_profile(name, schedule, &["probe"], "");
+    host.edit(
+        &format!("profiles/{name}.toml"),
+        "allow_users = [\"*\"]",
+        "allow_groups = [\"staff\"]",
+    );
+}
+
+#[test]
+fn a_change_of_groups_reaches_open_sessions_and_warm_shells() {
+    for schedule in ["multi-trans", "per-user"] {
+        let host = host!();
+        staff_profile(&host, "PROBE", schedule);
+        let _scheduler = host.serve();
+        let client = host.client();
+        let ask = |commands: &str| {
+            ALICE
+                .acts(|| client.call("PROBE", commands.as_bytes()))
+                .map(|reply| String::from_utf8(reply).unwrap())
+        };
+        assert_eq!(ask("sh id -Gn").unwrap(), "alice staff alices\n");
+        let stale = ask("pid").unwrap().parse().unwrap();
+
+        host.edit("etc/group", "22001:alice", "22001:");
+        host.operate::<()>(Command::Flush);
+        assert_eq!(ask("sh id -Gn").unwrap(), "alice staff\n");
+        wait_until("the shell that could hold the old group to end", || {
+            !is_running(stale)
+        });
+
+        host.edit("etc/group", "22000:alice,", "22000:");
+        host.operate::<()>(Command::Flush);
+        assert_eq!(
+            ask("uid").unwrap_err().kind(),
+            ErrorKind::NotAllowed,
+            "{schedule}"
+        );
+    }
+}
+
+#[test]
+fn a_removal_takes_effect_by_itself_within_the_refresh_time() {
+    let host = host!();
+    host.configure("directory_refresh = \"1s\"");
+    staff_profile(&host, "PROBE", "multi-trans");
+    let _scheduler = host.serve();
+    let client = host.client();
+    ALICE.acts(|| client.call("PROBE", b"")).unwrap();
+    host.edit("etc/group", "22000:alice,", "22000:");
+    let error = ALICE.acts(|| wait_for("the refusal", || client.call("PROBE", b"").err()));
+    assert_eq!(error.kind(), ErrorKind::NotAllowed);
+}
+
+#[test]
+fn a_newly_allowed_user_gets_a_fresh_shell_without_an_error() {
+    let host = host!();
+    staff_profile(&host, "PROBE", "multi-trans");
+    let _scheduler = host.serve();
+    host.call(ALICE, "PROBE", "").succeeds();
+    host.call(CAROL, "PROBE", "").fails_with(82);
+    let dave = TestUser {
+        name: "dave",
+        uid: 23456,
+    };
+    host.add_user(dave);
+    host.edit("etc/group", "22000:alice", "22000:carol,dave,alice");
+    for user in [CAROL, dave, ALICE] {
+        assert_eq!(
+            host.call(user, "PROBE", "uid").succeeds(),
+            user.uid.to_string()
+        );
+    }
+    host.operate::<()>(Command::Flush);
+    assert_eq!(host.call(dave, "PROBE", "uid").succeeds(), "23456");
+}
+
+#[test]
+fn an_expired_account_is_refused_when_someone_acts_for_it() {
+    let host = host!();
+    host.open_profile("PROBE", "multi-trans", &["probe"], "");
+    let scheduler = host.serve();
+    let surroundings = || {
+        ["cgroup", "limits"]
+            .map(|file| fs::read_to_string(format!("/proc/{}/{file}", scheduler.pid())).unwrap())
+    };
+    let (before, client) = (surroundings(), host.client());
+    let act_for = |user| GATEWAY.acts(|| client.call(Allocate::tp("PROBE").for_user(user), b"uid"));
+    assert_eq!(act_for("alice").unwrap(), b"21001");
+    host.edit(
+        "etc/shadow",
+        "alice:*:20000:0:99999:7:::",
+        "alice:*:20000:0:99999:7::1:",
+    );
+    host.operate::<()>(Command::Flush);
+    let error = act_for("alice").unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::NotAllowed);
+    assert_mentions!(error, "PAM refuses the account alice");
+    assert_eq!(act_for("bob").unwrap(), b"21002");
+    assert_eq!(surroundings(), before);
+    assert!(
+        !fs::read_to_string(format!("/proc/{}/maps", scheduler.pid()))
+            .unwrap()
+            .contains("libpam")
+    );
+}
+
+#[test]
+fn the_hosts_own_pam_rules_are_used_where_it_has_them() {
+    let host = host!();
+    fs::create_dir(host.path("etc/pam.d")).unwrap();
+    host.write(
+        "etc/pam.d/multitrans",
+        "account required pam_succeed_if.so quiet user != bob\n",
+    );
+    host.bind(&host.path("etc/pam.d"), "/etc/pam.d".as_ref());
+    host.open_profile("PROBE", "multi-trans", &["probe"], "");
+    let _scheduler = host.serve();
+    host.run(None, &["call", "PROBE", "--user", "alice"])
+        .succeeds();
+    assert_mentions!(
+        host.run(None, &["call", "PROBE", "--user", "bob"])
+            .fails_with(82),
+        "PAM"
+    );
+}
+
+#[test]
+fn a_slow_or_failing_directory_stalls_only_those_who_need_it() {
+    let host = host!();
+    let (source, mode) = (
+        concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/nss_remote.c"),
+        host.write("mode", "hang"),
+    );
+    let mut compile = Process::new("gcc");
+    compile
+        .args([
+            "-shared",
+            "-fPIC",
+            source,
+            &format!("-DMODE_FILE={mode:?}"),
+            "-o",
+        ])
+        .arg(host.path("bin/libnss_remote.so.2"));
+    compile.output().unwrap().succeeds();
+    host.write(
+        "etc/nsswitch.conf",
+        "passwd: files remote\ngroup: files remote\n",
+    );
+    host.configure("directory_timeout = \"2s\"");
+    host.open_profile("PROBE", "multi-trans", &["probe"], "");
+    let _scheduler = Scheduler::start(
+        host.serve_command()
+            .env("LD_LIBRARY_PATH", host.path("bin")),
+        &host.socket(),
+        &host.path("scheduler.log"),
+    );
+    let remote = TestUser {
+        name: "remote",
+        uid: 24000,
+    };
+
+    let hung = host.start_call(remote, "PROBE", "uid");
+    wait_until("the look-up to hang", || host.path("mode.hanging").exists());
+    assert_eq!(host.call(BOB, "PROBE", "uid").succeeds(), "21002");
+    assert_eq!(host.status().classes.len(), 1);
+    assert_mentions!(hung.wait_with_output().unwrap().fails_with(89), "directory");
+    // An outage of the groups alone must not pass for "no groups".
+    for outage in ["fail", "groups-fail"] {
+        host.write("mode", outage);
+        assert_mentions!(
+            host.call(remote, "PROBE", "uid").fails_with(89),
+            "directory"
+        );
+    }
+    host.write("mode", "work");
+    assert_mentions!(
+        host.call(remote, "PROBE", "ids").succeeds(),
+        "Groups: 24000 24001\n"
+    );
+}

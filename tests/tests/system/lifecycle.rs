@@ -1,0 +1,444 @@
+//! Shells and schedulers starting, dying, reloading and stopping.
+
+use std::collections::HashSet;
+use std::fs;
+use std::io::{Read, Write};
+use std::os::unix::net::UnixStream;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use multitrans_protocol::operator::{Command, Reloaded, ShellState};
+use multitrans_sdk::ErrorKind;
+use multitrans_tests::*;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+fn pid(host: &Host, user: TestUser) -> u32 {
+    host.call(user, "PROBE", "pid").succeeds().parse().unwrap()
+}
+
+fn idle_shells(host: &Host) -> Vec<u32> {
+    host.status()
+        .shells
+        .iter()
+        .filter(|shell| shell.state == ShellState::Idle)
+        .filter_map(|shell| shell.pid)
+        .collect()
+}
+
+#[test]
+fn shells_start_up_front_and_are_replaced() {
+    let host = host!();
+    host.configure("[class.default]\nmin = 2");
+    host.open_profile("PROBE", "multi-trans", &["probe"], "");
+    let _scheduler = host.serve();
+    let first = wait_for("two shells", || {
+        Some(idle_shells(&host)).filter(|pids| pids.len() == 2)
+    });
+    kill(Pid::from_raw(first[0] as i32), Signal::SIGKILL).unwrap();
+    let second = wait_for("a replacement", || {
+        Some(idle_shells(&host)).filter(|pids| pids.len() == 2 && !pids.contains(&first[0]))
+    });
+    assert!(second.contains(&first[1]));
+}
+
+#[test]
+fn a_failing_program_backs_off_and_recovers_once_fixed() {
+    let host = host!();
+    let (starts, fixed, probe) = (
+        host.path("shared/starts"),
+        host.path("shared/fixed"),
+        host.install("probe"),
+    );
+    let script = format!(
+        "date +%s%N >>{0}; test -e {1} && exec {2}; echo no licence >&2; exit 1",
+        starts.display(),
+        fixed.display(),
+        probe.display()
+    );
+    host.configure("[class.default]\nmin = 1");
+    host.profile("PROBE", &format!("schedule = \"multi-trans\"\ngeneric_id = \"generic\"\nprogram = [\"sh\", \"-c\", {script:?}]\nallow_users = [\"*\"]"));
+    let _scheduler = host.serve();
+    assert_mentions!(host.call(ALICE, "PROBE", "").fails_with(85), "no licence");
+    let times: Vec<u64> = wait_for("four starts", || {
+        Some(
+            fs::read_to_string(&starts)
+                .ok()?
+                .lines()
+                .map(|line| line.parse().unwrap())
+                .collect(),
+        )
+        .filter(|times: &Vec<_>| times.len() >= 4)
+    });
+    for (pause, least) in times.windows(2).zip([100, 200, 400]) {
+        assert!(pause[1] - pause[0] >= least * 1_000_000, "{times:?}");
+    }
+    assert_mentions!(host.status().warnings.concat(), "no licence");
+    fs::write(fixed, "").unwrap();
+    wait_until("recovery", || {
+        host.call(ALICE, "PROBE", "").status.success()
+    });
+    assert_eq!(host.status().warnings, [""; 0]);
+}
+
+#[test]
+fn a_program_that_never_asks_for_work_is_ended() {
+    let host = host!();
+    host.profile("SLOW", "program = [\"sleep\", \"300\"]\nallow_users = [\"*\"]\n[limits]\nstart_timeout = \"100ms\"");
+    host.profile("PLAIN", "program = [\"true\"]\nallow_users = [\"*\"]");
+    let _scheduler = host.serve();
+    assert_mentions!(host.call(ALICE, "SLOW", "").fails_with(85), "start_timeout");
+    assert_mentions!(
+        host.call(ALICE, "PLAIN", "").fails_with(85),
+        "io = \"stdio\""
+    );
+    assert_eq!(host.status().shells, []);
+}
+
+#[test]
+fn a_caller_who_kills_or_stops_the_shell_costs_only_their_own_call() {
+    let host = host!();
+    host.configure("[class.default]\nmax = 1");
+    host.open_profile("PROBE", "multi-trans", &["probe"], "");
+    let _scheduler = host.serve();
+    for signal in ["KILL", "STOP", "KILL", "STOP"] {
+        host.call(ALICE, "PROBE", &format!("sh kill -{signal} $PPID"))
+            .fails_with(86);
+        assert_eq!(host.call(BOB, "PROBE", "uid").succeeds(), "21002");
+    }
+    let (alice, bob) = (host.bill(ALICE, "PROBE"), host.bill(BOB, "PROBE"));
+    assert_eq!((alice.abended, bob.succeeded), (4, 4));
+    assert_eq!(host.status().warnings, [""; 0]);
+}
+
+#[test]
+fn events_arrive_under_the_generic_id() {
+    let host = host!();
+    let fifo = host.path("shared/fifo");
+    nix::unistd::mkfifo(&fifo, nix::sys::stat::Mode::S_IRWXU).unwrap();
+    std::os::unix::fs::chown(&fifo, Some(GENERIC.uid), None).unwrap();
+    host.open_profile(
+        "PROBE",
+        "multi-trans",
+        &[
+            "probe",
+            &format!("watch {}", fifo.display()),
+            "watch-signal 10",
+        ],
+        "",
+    );
+    let _scheduler = host.serve();
+    let shell = pid(&host, ALICE);
+    fs::File::options()
+        .write(true)
+        .open(&fifo)
+        .unwrap()
+        .write_all(b"x")
+        .unwrap();
+    wait_until("the descriptor", || {
+        host.call(ALICE, "PROBE", "events").succeeds() == "event 0 as 871\n"
+    });
+    kill(Pid::from_raw(shell as i32), Signal::SIGUSR1).unwrap();
+    wait_until("the signal", || {
+        host.call(ALICE, "PROBE", "events").succeeds() == "event 0 as 871\nevent 1 as 871\n"
+    });
+}
+
+#[test]
+fn both_calls_abend_a_conversation_left_open() {
+    let host = host!();
+    host.open_profile("PROBE", "multi-trans", &["probe"], "");
+    let _scheduler = host.serve();
+    let before = pid(&host, ALICE);
+    for commands in ["leave-open", "leave-open\nafter-return say"] {
+        assert_mentions!(
+            host.call(ALICE, "PROBE", commands).fails_with(86),
+            "left the conversation open"
+        );
+    }
+    assert_eq!(pid(&host, ALICE), before);
+}
+
+#[test]
+fn sigterm_finishes_accepted_work_and_lets_shells_clean_up() {
+    let host = host!();
+    let (release, farewell) = (host.path("shared/release"), host.path("shared/farewell"));
+    host.configure("[class.default]\nmax = 1");
+    host.open_profile(
+        "PROBE",
+        "multi-trans",
+        &["probe", &format!("at-end write {}", farewell.display())],
+        "",
+    );
+    let scheduler = host.serve();
+    let running = host.start_call(ALICE, "PROBE", &format!("await {}\nuid", release.display()));
+    host.await_load(1, 0);
+    let queued = host.start_call(BOB, "PROBE", "uid");
+    host.await_load(1, 1);
+    scheduler.signal(Signal::SIGTERM);
+    wait_until("the socket to go", || !host.socket().exists());
+    fs::write(release, "").unwrap();
+    assert_eq!(running.wait_with_output().unwrap().succeeds(), "21001");
+    assert_eq!(queued.wait_with_output().unwrap().succeeds(), "21002");
+    assert!(scheduler.wait().success());
+    assert_eq!(
+        std::os::unix::fs::MetadataExt::uid(&farewell.metadata().unwrap()),
+        GENERIC.uid
+    );
+}
+
+#[test]
+fn a_drain_that_runs_out_of_time_ends_what_is_left() {
+    let host = host!();
+    host.configure("drain_timeout = \"100ms\"");
+    host.script_profile("HANG", "sleep 300", "");
+    let scheduler = host.serve();
+    let running = host.start_call(ALICE, "HANG", "");
+    host.await_load(1, 0);
+    scheduler.stop();
+    assert_mentions!(
+        running.wait_with_output().unwrap().fails_with(87),
+        "the scheduler stopped"
+    );
+}
+
+#[test]
+fn a_killed_scheduler_leaves_no_shell_and_no_obstacle() {
+    let host = host!();
+    host.open_profile("PROBE", "multi-trans", &["probe"], "");
+    let scheduler = host.serve();
+    let busy = host.start_call(ALICE, "PROBE", "await /never");
+    host.await_load(1, 0);
+    let client = host.client();
+    BOB.acts(|| client.call("PROBE", b"pid")).unwrap();
+    let shells: Vec<u32> = host
+        .status()
+        .shells
+        .iter()
+        .filter_map(|shell| shell.pid)
+        .collect();
+    assert_eq!(shells.len(), 2);
+    scheduler.kill();
+    assert_mentions!(
+        busy.wait_with_output().unwrap().fails_with(90),
+        "may have run"
+    );
+    wait_until("the shells to end", || {
+        !shells.iter().any(|&pid| is_running(pid))
+    });
+    let _scheduler = host.serve();
+    assert_eq!(BOB.acts(|| client.call("PROBE", b"uid")).unwrap(), b"21002");
+}
+
+#[test]
+fn a_shell_outlives_the_thread_that_started_it() {
+    let host = host!();
+    host.open_profile("PROBE", "multi-trans", &["probe"], "");
+    let scheduler = host.serve();
+    let first = pid(&host, ALICE);
+    let names = || {
+        fs::read_dir(format!("/proc/{}/task", scheduler.pid()))
+            .unwrap()
+            .filter_map(|task| fs::read_to_string(task.ok()?.path().join("comm")).ok())
+    };
+    assert!(names().any(|name| name.starts_with("tokio")));
+    wait_until("the pool's threads to end", || {
+        !names().any(|name| name.starts_with("tokio"))
+    });
+    assert_eq!(pid(&host, ALICE), first);
+}
+
+#[test]
+fn the_socket_is_taken_only_from_the_dead() {
+    let host = host!();
+    host.open_profile("PROBE", "multi-trans", &["probe"], "");
+    host.write("socket", "precious");
+    assert_mentions!(
+        host.serve_command().output().unwrap().fails_with(1),
+        "not a socket"
+    );
+    assert_eq!(fs::read_to_string(host.socket()).unwrap(), "precious");
+    fs::remove_file(host.socket()).unwrap();
+    let scheduler = host.serve();
+    assert_mentions!(
+        host.serve_command().output().unwrap().fails_with(1),
+        "another scheduler"
+    );
+    pid(&host, ALICE);
+    fs::rename(host.socket(), host.path("moved")).unwrap();
+    host.write("socket", "a successor's");
+    scheduler.stop();
+    assert!(host.socket().exists());
+}
+
+#[test]
+fn under_reloads_and_recycling_each_call_runs_exactly_once() {
+    let host = host!();
+    host.configure("[class.default]\nmax = 3");
+    host.open_profile(
+        "PROBE",
+        "multi-trans",
+        &["probe"],
+        "[recycle]\nconversations = 2",
+    );
+    let scheduler = host.serve();
+    let done = AtomicBool::new(false);
+    let call_many = |user: TestUser| {
+        let (client, mut pids) = (host.client(), Vec::new());
+        while pids.len() < 250 || !done.load(Ordering::Relaxed) {
+            let number = pids.len();
+            let reply = String::from_utf8(
+                client
+                    .call(
+                        "PROBE",
+                        format!("say {number} \nuid\nsay  \npid").as_bytes(),
+                    )
+                    .unwrap(),
+            )
+            .unwrap();
+            pids.push(
+                reply
+                    .strip_prefix(&format!("{number} {} ", user.uid))
+                    .expect("its own reply")
+                    .to_owned(),
+            );
+        }
+        pids
+    };
+    let pids = std::thread::scope(|scope| {
+        let callers = [ALICE, BOB].map(|user| scope.spawn(move || user.acts(|| call_many(user))));
+        for _ in 0..10 {
+            assert_eq!(host.operate::<Reloaded>(Command::Reload).problems, [""; 0]);
+        }
+        done.store(true, Ordering::Relaxed);
+        callers.map(|caller| caller.join().unwrap())
+    });
+    for (user, pids) in [ALICE, BOB].into_iter().zip(&pids) {
+        assert_eq!(host.bill(user, "PROBE").conversations(), pids.len() as u64);
+    }
+    let pids = pids.concat();
+    assert!(pids.iter().collect::<HashSet<_>>().len() * 2 >= pids.len());
+    scheduler.stop();
+}
+
+#[test]
+fn a_reload_applies_what_is_sound_and_keeps_the_rest_serving() {
+    let host = host!();
+    let version = |name: &str, number: u32| {
+        host.open_profile(
+            name,
+            "multi-trans",
+            &["probe"],
+            &format!("[environment]\nVERSION = \"{number}\""),
+        )
+    };
+    let names = ["GOOD", "HALF", "ORPHAN", "CRASHING", "GONE"];
+    names.into_iter().for_each(|name| version(name, 1));
+    let scheduler = host.serve();
+    let client = host.client();
+    let ask = |name: &str| ALICE.acts(|| client.call(name, b"env VERSION"));
+    names
+        .into_iter()
+        .for_each(|name| assert_eq!(ask(name).unwrap(), b"1\n"));
+
+    names.into_iter().for_each(|name| version(name, 2));
+    host.edit("profiles/GOOD.toml", "\n", "\r\n");
+    host.edit("profiles/GOOD.toml", "name =", "\u{feff}name =");
+    host.write("profiles/GOOD.toml~", "an editor's backup");
+    host.write("profiles/HALF.toml", "name = \"HALF\"\nprogram = [\"/bin");
+    host.edit("profiles/ORPHAN.toml", "\"generic\"", "\"deleted\"");
+    host.edit("profiles/CRASHING.toml", "probe\"", "probe\", \"exit 1\"");
+    fs::remove_file(host.path("profiles/GONE.toml")).unwrap();
+    let problems = host.operate::<Reloaded>(Command::Reload).problems;
+    assert_eq!(problems.len(), 3, "{problems:?}");
+    assert_mentions!(
+        problems.concat(),
+        "HALF.toml:2",
+        "ORPHAN.toml:3",
+        "no account `deleted`",
+        "CRASHING exited with status 1"
+    );
+    assert_eq!(ask("GOOD").unwrap(), b"2\n");
+    ["HALF", "ORPHAN", "CRASHING"]
+        .into_iter()
+        .for_each(|name| assert_eq!(ask(name).unwrap(), b"1\n", "{name}"));
+    assert_eq!(ask("GONE").unwrap_err().kind(), ErrorKind::UnknownTp);
+
+    version("CRASHING", 3);
+    scheduler.signal(Signal::SIGHUP);
+    wait_until("SIGHUP to reload", || ask("CRASHING").unwrap() == b"3\n");
+    host.append("multitrans.toml", "nonsense");
+    assert_mentions!(
+        multitrans_sdk::connection::operate::<Reloaded>(&host.socket(), Command::Reload)
+            .unwrap_err(),
+        "stays in force",
+        "multitrans.toml"
+    );
+    assert_eq!(ask("GOOD").unwrap(), b"2\n");
+}
+
+#[test]
+fn shells_are_recycled_by_age_and_by_size() {
+    let host = host!();
+    host.open_profile(
+        "PROBE",
+        "multi-trans",
+        &["probe"],
+        "[recycle]\nsize = \"60MiB\"",
+    );
+    host.open_profile(
+        "BRIEF",
+        "multi-trans",
+        &["probe"],
+        "[recycle]\nage = \"300ms\"",
+    );
+    let _scheduler = host.serve();
+    let lean = pid(&host, ALICE);
+    assert_eq!(
+        host.call(ALICE, "PROBE", "hold 80\npid").succeeds(),
+        lean.to_string()
+    );
+    let brief = host.call(ALICE, "BRIEF", "pid").succeeds().parse().unwrap();
+    wait_until("both to be replaced", || {
+        !is_running(lean) && !is_running(brief)
+    });
+    assert_ne!(pid(&host, ALICE), lean);
+}
+
+#[test]
+fn garbage_on_the_socket_ends_only_that_connection() {
+    let host = host!();
+    host.open_profile("PROBE", "multi-trans", &["probe"], "");
+    let _scheduler = host.serve();
+    let before = pid(&host, ALICE);
+    let cases: [(&[u8], &str); 4] = [
+        (b"GET / HTTP/1.1\r\n\r\n", "does not speak"),
+        (b"MT\x63\0\x01\0\0\0x", "same release"),
+        (b"MT\x01\0\xff\xff\xff\xff", "over the limit"),
+        (b"MT\x01\0\x02\0\0\0\xff\xff", "malformed"),
+    ];
+    for (garbage, complaint) in cases {
+        let (mut stream, mut answer) = (UnixStream::connect(host.socket()).unwrap(), Vec::new());
+        stream.write_all(garbage).unwrap();
+        let _ = stream.read_to_end(&mut answer);
+        assert_mentions!(String::from_utf8_lossy(&answer), complaint);
+    }
+    assert_eq!(pid(&host, ALICE), before);
+}
+
+#[test]
+fn one_account_cannot_use_up_the_connections() {
+    let host = host!();
+    host.configure("max_sessions_per_user = 5");
+    host.open_profile("PROBE", "multi-trans", &["probe"], "");
+    let _scheduler = host.serve();
+    let silent = ALICE.acts(|| [(); 5].map(|()| UnixStream::connect(host.socket()).unwrap()));
+    assert_mentions!(
+        host.call(ALICE, "PROBE", "").fails_with(83),
+        "max_sessions_per_user"
+    );
+    pid(&host, BOB);
+    drop(silent);
+    wait_until("the seats to be free", || {
+        host.call(ALICE, "PROBE", "").status.success()
+    });
+}
