@@ -6,6 +6,7 @@ mod directory;
 mod identity;
 mod lifecycle;
 mod mail;
+mod operating;
 mod scheduling;
 mod sessions;
 mod stdio;

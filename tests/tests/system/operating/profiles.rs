@@ -1,0 +1,129 @@
+//! `profile` and `reload`.
+
+use serde_json::json;
+
+use super::*;
+
+const INACTIVE: i32 = 88;
+
+#[test]
+fn a_new_profile_serves_once_someone_is_allowed() {
+    let host = host!();
+    let _scheduler = host.serve();
+    let wrote = run(&host, None, "profile new ../Who -- id -un").succeeds();
+    assert_mentions!(wrote, host.path("profiles/___who.toml").display());
+    assert_mentions!(run(&host, None, "reload").succeeds(), "1 profile in force");
+    host.call(ALICE, "../WHO", "").fails_with(NOT_ALLOWED);
+    host.edit(
+        "profiles/___who.toml",
+        "allow_groups = []",
+        "allow_groups = [\"staff\"]",
+    );
+    run(&host, None, "reload").succeeds();
+
+    assert_mentions!(
+        run(&host, None, "profile new ../WHO -- true").fails_with(1),
+        "defined already"
+    );
+    assert_mentions!(
+        run(&host, None, "profile new ___WHO -- true").fails_with(1),
+        "File exists"
+    );
+    run(&host, None, "profile new é -- true").fails_with(2);
+    run(&host, ALICE, "profile new MINE -- true").fails_with(1);
+    assert_eq!(std::fs::read_dir(host.path("profiles")).unwrap().count(), 1);
+    run(&host, None, "reload").succeeds();
+    assert_eq!(host.call(ALICE, "../WHO", "").succeeds(), "alice\n");
+
+    let printed = run(
+        &host,
+        ALICE,
+        "profile new A --print --schedule per-user -- ./bin/a",
+    )
+    .succeeds();
+    assert_mentions!(
+        printed,
+        r#"program = ["/bin/a"]"#,
+        r#"schedule = "per-user""#
+    );
+}
+
+#[test]
+fn each_level_is_explained_and_switched_by_itself() {
+    let host = host!();
+    host.script_profile("REPORT", "echo system", "aliases = [\"R\"]");
+    host.script_profile("STAFF", "echo staff", "group = \"staff\"");
+    host.edit(
+        "profiles/STAFF.toml",
+        "name = \"STAFF\"",
+        "name = \"REPORT\"",
+    );
+    let _scheduler = host.serve();
+    let which = json(&host, OPERATOR, "profile which report --user bob");
+    assert_eq!(
+        column(&which["candidates"], "level"),
+        json!(["system", "group staff"])
+    );
+    assert_mentions!(which["candidates"][0]["reason"], "group staff comes first");
+    assert_mentions!(which["candidates"][1]["reason"], "chosen");
+    assert_eq!(which["allowed"], true);
+
+    let disabled = run(&host, OPERATOR, "profile disable report");
+    assert_mentions!(
+        String::from_utf8_lossy(&disabled.stderr),
+        "other levels: group staff"
+    );
+    disabled.succeeds();
+    host.call(CAROL, "REPORT", "").fails_with(INACTIVE);
+    run(&host, CAROL, "profile which REPORT").fails_with(INACTIVE);
+    assert_eq!(host.call(BOB, "REPORT", "").succeeds(), "staff\n");
+
+    run(&host, OPERATOR, "profile enable r").succeeds();
+    run(&host, OPERATOR, "profile disable REPORT --group staff").succeeds();
+    assert_eq!(host.call(CAROL, "REPORT", "").succeeds(), "system\n");
+    host.call(BOB, "REPORT", "").fails_with(INACTIVE);
+    assert_eq!(
+        column(&json(&host, None, "profile list"), "active"),
+        json!([false, true])
+    );
+
+    let missing = run(&host, None, "profile disable REPORT --user bob").fails_with(1);
+    assert_mentions!(missing, "group staff, system");
+    run(&host, None, "profile disable NOPE").fails_with(81);
+}
+
+#[test]
+fn a_mistake_fails_the_reload_and_is_never_reported_as_a_change_made() {
+    let host = host!();
+    host.script_profile("ONE", "echo one", "");
+    host.script_profile("TWO", "echo two", "");
+    let _scheduler = host.serve();
+    host.append("profiles/ONE.toml", "shedule = \"standard\"\n");
+    let problems = run(&host, None, "reload").fails_with(1);
+    assert_mentions!(
+        problems,
+        "ONE.toml:6",
+        "did you mean `schedule`",
+        "1 problem"
+    );
+    assert_mentions!(
+        run(&host, None, "status").succeeds(),
+        "warning: ",
+        "ONE.toml"
+    );
+
+    assert_mentions!(
+        run(&host, None, "profile disable ONE").fails_with(1),
+        "not yet disabled"
+    );
+    assert_eq!(host.call(ALICE, "ONE", "").succeeds(), "one\n");
+    run(&host, None, "profile disable TWO").succeeds();
+    host.call(ALICE, "TWO", "").fails_with(INACTIVE);
+
+    host.append("multitrans.toml", "what = 1\n");
+    assert_mentions!(
+        run(&host, None, "reload").fails_with(1),
+        "stays in force",
+        "multitrans.toml:"
+    );
+}

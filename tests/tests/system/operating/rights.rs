@@ -1,0 +1,103 @@
+//! Who may see and change what, and the log of changes.
+
+use serde_json::json;
+
+use super::*;
+
+#[test]
+fn ordinary_users_see_and_cancel_only_their_own_work() {
+    let host = host!();
+    let keep = "keep_log = \"always\"\nrecord_conversations = true";
+    host.open_profile("PROBE", "per-user", &["probe"], keep);
+    let _scheduler = host.serve();
+    for user in [ALICE, BOB] {
+        let request = format!("print diary of {}", user.name);
+        host.call(user, "PROBE", &request).succeeds();
+        host.bill(user, "PROBE");
+    }
+    let (alices, alices_id) = hold(&host, ALICE, "PROBE", "running");
+    let (bobs, bobs_id) = hold(&host, BOB, "PROBE", "running");
+
+    for command in ["status", "usage", "usage --records", "logs PROBE"] {
+        for command in [command, &format!("{command} --json")] {
+            let seen = run(&host, ALICE, command).succeeds();
+            assert!(seen.contains("alice") && !seen.contains("bob"), "{seen}");
+            for operator in [None, Some(OPERATOR)] {
+                assert_mentions!(run(&host, operator, command).succeeds(), "alice", "bob");
+            }
+        }
+    }
+    assert_eq!(json(&host, ALICE, "usage --user bob"), json!([]));
+    run(&host, ALICE, "profile which PROBE --user bob").fails_with(NOT_ALLOWED);
+
+    // One that can't be cancelled does not spare the next.
+    let refusal = run(&host, ALICE, &format!("cancel {bobs_id} {alices_id}")).fails_with(1);
+    assert_mentions!(refusal, format!("no conversation {bobs_id}"));
+    assert_mentions!(finish(alices).fails_with(CANCELLED), "alice cancelled");
+    run(&host, GATEWAY, &format!("cancel {bobs_id}")).fails_with(1);
+    run(&host, OPERATOR, &format!("cancel {bobs_id}")).succeeds();
+    assert_mentions!(finish(bobs).fails_with(CANCELLED), "olive cancelled");
+}
+
+#[test]
+fn changes_need_root_or_the_operators_group_and_are_logged_as_json() {
+    let host = host!();
+    host.configure("log_format = \"json\"");
+    host.open_profile("PROBE", "multi-trans", &["probe"], "");
+    // Its report takes several lines.
+    host.profile("BROKEN", "shedule = 1");
+    let scheduler = host.serve();
+    std::fs::remove_file(host.path("profiles/BROKEN.toml")).unwrap();
+    let changes = [
+        ("reload", "Reload"),
+        ("flush", "Flush"),
+        ("class drain default", "Drain"),
+        ("class purge default", "Purge"),
+        ("class resume default", "Resume"),
+        ("profile disable PROBE", "active: false"),
+        ("profile enable PROBE", "active: true"),
+    ];
+    for (command, _) in changes {
+        for user in [ALICE, GATEWAY] {
+            assert_mentions!(
+                run(&host, user, command).fails_with(NOT_ALLOWED),
+                "operators_group"
+            );
+        }
+        host.call(ALICE, "PROBE", "uid").succeeds();
+    }
+    for (operator, name) in [(Some(OPERATOR), "olive"), (None, "root")] {
+        for (command, logged) in changes {
+            run(&host, operator, command).succeeds();
+            let log = scheduler.log();
+            let entries = log.lines().map(|line| line.parse::<Value>().expect(line));
+            let changes: Vec<_> = entries.filter(|it| it["command"].is_string()).collect();
+            let last = changes.last().unwrap();
+            assert_eq!(
+                (&last["user"], &last["level"]),
+                (&json!(name), &json!("INFO"))
+            );
+            assert_mentions!(last["command"], logged);
+            assert_eq!(
+                (&changes[0]["user"], &changes[0]["level"]),
+                (&json!("alice"), &json!("WARN"))
+            );
+        }
+    }
+    assert_mentions!(scheduler.log(), "shedule");
+}
+
+#[test]
+fn an_ordinary_user_sees_only_profiles_that_they_may_call_and_no_settings() {
+    let host = host!();
+    host.script_profile("OPEN", "true", "[environment]\nTOKEN = \"hunter2\"");
+    host.profile("BOBS", "program = [\"true\"]\nallow_users = [\"bob\"]");
+    let _scheduler = host.serve();
+    let names = |user| column(&json(&host, user, "profile list"), "name");
+    assert_eq!(names(ALICE), json!(["OPEN"]));
+    assert_eq!(names(OPERATOR), json!(["BOBS", "OPEN"]));
+    for command in ["profile show open", "profile show open --json"] {
+        assert!(!run(&host, ALICE, command).succeeds().contains("hunter2"));
+        assert_mentions!(run(&host, OPERATOR, command).succeeds(), "hunter2");
+    }
+}
