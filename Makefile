@@ -6,12 +6,13 @@ build:
 .PHONY: test
 test: lint
 	cargo build --workspace --all-targets
+	$(MAKE) test-python
 	cargo test --workspace
 
 .PHONY: lint
-lint: test-prerequisites
+lint: test-prerequisites lint-python
 	cargo fmt --all --check
-	cargo clippy --workspace --all-targets -- -D warnings
+	cargo clippy --workspace --all-targets --features multitrans-python/extension -- -D warnings
 
 .PHONY: test-prerequisites
 test-prerequisites:
@@ -19,7 +20,7 @@ test-prerequisites:
 
 # Options go in BENCH, such as BENCH="--only one-caller". docs/performance.md lists them.
 .PHONY: bench
-bench: build
+bench: build wheel
 	tests/install-packages bench/packages.txt
 	target/release/multitrans-bench $(BENCH)
 
@@ -28,3 +29,49 @@ bench: build
 demo:
 	cargo build -p multitrans -p mlf -p multitrans-tests
 	@"$${CARGO_TARGET_DIR:-target}/debug/mail-demo"
+
+# Python. The tests use the system's interpreter, which every account can reach.
+PYTHON ?= /usr/bin/python3
+TOOLS = target/python-tools
+MATURIN = $(TOOLS)/bin/maturin build --manifest-path shell-sdk/python/Cargo.toml
+
+$(TOOLS)/installed: shell-sdk/python/tools.txt
+	tests/install-packages shell-sdk/python/packages.txt
+	$(PYTHON) -m venv --clear $(TOOLS)
+	$(TOOLS)/bin/pip install --quiet --no-compile --requirement $<
+	touch $@
+
+.PHONY: lint-python
+lint-python: $(TOOLS)/installed
+	$(TOOLS)/bin/ruff format --check
+	$(TOOLS)/bin/ruff check
+	$(TOOLS)/bin/mypy
+
+.PHONY: wheel
+wheel: $(TOOLS)/installed
+	rm -rf target/wheels
+	$(MATURIN) --release --strip --out target/wheels
+
+# Installs a debug build of the wheel in a clean environment, for the tests.
+.PHONY: test-python
+test-python: $(TOOLS)/installed
+	rm -rf target/debug/wheels
+	$(MATURIN) --profile dev --out target/debug/wheels
+	$(PYTHON) -m venv --clear --without-pip target/debug/python
+	$(TOOLS)/bin/pip --python target/debug/python/bin/python install --quiet \
+		--constraint shell-sdk/python/tools.txt "$$(ls target/debug/wheels/*.whl)[postgres]"
+
+# libcpic, its headers, its copybooks and its pkg-config file. Run `make` first.
+PREFIX ?= /usr/local
+LIBDIR ?= $(PREFIX)/lib
+LIBCPIC ?= target/release/libcpic.so
+LDCONFIG ?= $(if $(DESTDIR),true,ldconfig)
+
+.PHONY: install-cpic
+install-cpic:
+	install -D -m 644 -t $(DESTDIR)$(LIBDIR) $(LIBCPIC)
+	install -D -m 644 -t $(DESTDIR)$(PREFIX)/include shell-sdk/c/include/*.h
+	install -D -m 644 -t $(DESTDIR)$(PREFIX)/share/multitrans/copy shell-sdk/c/copy/*.cpy
+	sed 's|^prefix=.*|prefix=$(PREFIX)|; s|^libdir=.*|libdir=$(LIBDIR)|' shell-sdk/c/cpic.pc | \
+		install -D -m 644 /dev/stdin $(DESTDIR)$(LIBDIR)/pkgconfig/cpic.pc
+	$(LDCONFIG)

@@ -48,6 +48,8 @@ pub struct Briefing {
     pub switches: bool,
     pub working_directory: Option<PathBuf>,
     pub umask: u32,
+    /// Whether the profile names resources for its global transactions.
+    pub has_resources: bool,
     /// Proves to the scheduler that a connection comes from this shell.
     pub secret: Secret,
 }

@@ -41,6 +41,8 @@ pub enum Command {
     Cancel { conversation: u64 },
     /// Answered by `u32`: how many queued requests were refused.
     Class { name: String, change: ClassChange },
+    /// Answered by `String`: the TP that the side information names. Anyone may ask.
+    Destination { name: String },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -129,6 +129,11 @@ impl Shell {
         &self.briefing.own_user
     }
 
+    /// Whether the profile names resources for its global transactions.
+    pub fn has_resources(&self) -> bool {
+        self.briefing.has_resources
+    }
+
     pub(crate) fn secret(&self) -> multitrans_protocol::link::Secret {
         self.briefing.secret
     }

@@ -5,6 +5,7 @@
 mod accounts;
 mod host;
 pub mod mail_story;
+mod python;
 mod scheduler;
 
 use std::io::Write;

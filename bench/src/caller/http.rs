@@ -1,22 +1,39 @@
-//! The least HTTP/1.1 client, for a server on the loopback address that sends `Content-Length`.
+//! The least HTTP/1.1 client, for a server on this host that sends `Content-Length`.
 
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{Ipv4Addr, TcpStream};
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 
-pub struct Client {
-    port: u16,
+pub struct Client<Stream = TcpStream> {
+    connect: Box<dyn Fn() -> io::Result<Stream>>,
     kept: bool,
-    connection: Option<BufReader<TcpStream>>,
+    connection: Option<BufReader<Stream>>,
     message: Vec<u8>,
     line: String,
 }
 
 impl Client {
     pub fn new(port: u16, kept: bool) -> Self {
+        Self::with(
+            Box::new(move || TcpStream::connect((Ipv4Addr::LOCALHOST, port))),
+            kept,
+        )
+    }
+}
+
+impl Client<UnixStream> {
+    pub fn at(socket: PathBuf, kept: bool) -> Self {
+        Self::with(Box::new(move || UnixStream::connect(&socket)), kept)
+    }
+}
+
+impl<Stream: Read + Write> Client<Stream> {
+    fn with(connect: Box<dyn Fn() -> io::Result<Stream>>, kept: bool) -> Self {
         Self {
-            port,
+            connect,
             kept,
             connection: None,
             message: Vec::new(),
@@ -27,7 +44,7 @@ impl Client {
     pub fn call(&mut self, method: &str, body: &[u8], reply: &mut Vec<u8>) -> Result<()> {
         let mut connection = match self.connection.take() {
             Some(connection) => connection,
-            None => BufReader::new(TcpStream::connect((Ipv4Addr::LOCALHOST, self.port))?),
+            None => BufReader::new((self.connect)()?),
         };
         let closing = if self.kept {
             ""

@@ -1,5 +1,6 @@
 //! A calling process. One loop times and checks the calls of both sides; only the [`Way`] differs.
 
+mod cpic;
 mod fastcgi;
 pub mod http;
 mod way;

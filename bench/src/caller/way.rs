@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use multitrans_sdk::Client;
 use serde::{Deserialize, Serialize};
 
-use super::{fastcgi, http};
+use super::{cpic, fastcgi, http};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Way {
@@ -19,10 +19,14 @@ pub enum Way {
         tp: String,
         kept: bool,
     },
+    /// A conversation through libcpic, by the C function in `library`.
+    Cpic { library: PathBuf, socket: PathBuf },
     /// A FastCGI request on a kept connection.
     FastCgi { socket: PathBuf },
     /// An HTTP POST to the loopback address. Unless `kept`, each has a new connection.
     Http { port: u16, kept: bool },
+    /// The same on a Unix socket.
+    UnixHttp { socket: PathBuf, kept: bool },
     /// A TCP connection to the loopback address, which carries one request and its reply.
     Stream { port: u16 },
     /// A process that takes the request on stdin, and prints the reply. Both must fit in a pipe.
@@ -50,12 +54,17 @@ impl Way {
                     Ok(())
                 })
             }
+            Self::Cpic { library, socket } => cpic::open(&library, &socket)?,
             Self::FastCgi { socket } => {
                 let mut connection = fastcgi::Connection::open(&socket)?;
                 Box::new(move |request, reply| connection.call(request, reply))
             }
             Self::Http { port, kept } => {
                 let mut client = http::Client::new(port, kept);
+                Box::new(move |request, reply| client.call("POST", request, reply))
+            }
+            Self::UnixHttp { socket, kept } => {
+                let mut client = http::Client::at(socket, kept);
                 Box::new(move |request, reply| client.call("POST", request, reply))
             }
             Self::Stream { port } => Box::new(move |request, reply| {

@@ -3,6 +3,7 @@
 mod fastcgi;
 mod itk;
 mod userv;
+mod wsgi;
 mod xinetd;
 
 use std::net::{Ipv4Addr, TcpStream};
@@ -10,6 +11,7 @@ use std::net::{Ipv4Addr, TcpStream};
 pub use fastcgi::FastCgi;
 pub use itk::Itk;
 pub use userv::Userv;
+pub use wsgi::Wsgi;
 pub use xinetd::Xinetd;
 
 use crate::lab::Account;

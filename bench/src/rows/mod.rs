@@ -10,6 +10,7 @@ mod compute;
 mod crowd;
 mod echo;
 mod idle;
+mod languages;
 mod mlf;
 mod new_session;
 mod per_user;
@@ -47,6 +48,9 @@ pub const ALL: &[Row] = &[
     standard::ROW,
     per_user::ROW,
     mlf::ROW,
+    languages::C,
+    languages::PYTHON_ONE_CALLER,
+    languages::PYTHON_FOUR_USERS,
     crowd::ROW,
     compute::ROW,
     slow::ROW,

@@ -186,6 +186,7 @@ impl Dispatcher {
             switches: blueprint.ceiling.is_some(),
             working_directory: profile.working_directory.clone(),
             umask: profile.umask,
+            has_resources: !profile.transactions.resources.is_empty(),
             secret,
         };
         socket::send(

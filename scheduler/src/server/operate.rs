@@ -84,6 +84,7 @@ impl Server {
             Command::Explain { tp, user } => {
                 answer(self.admission.explain(tp, user, &rights).await?)
             }
+            Command::Destination { name } => answer(self.admission.destination(name)?),
             Command::ProfileDirectory => match self.source.file {
                 Some(_) => answer(&self.admission.config().profile_dir),
                 None => Err(ErrorKind::Parameter

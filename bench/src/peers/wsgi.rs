@@ -1,0 +1,101 @@
+//! uWSGI and gunicorn: warm Python workers under one identity, with HTTP on Unix sockets.
+
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::Result;
+
+use crate::caller::Way;
+use crate::lab::{self, Account, Lab};
+use crate::load::{Load, Service};
+use crate::server::{Server, Session};
+
+pub struct Wsgi {
+    name: &'static str,
+    server: Server,
+    socket: PathBuf,
+    kept: bool,
+}
+
+impl Wsgi {
+    /// A worker serves one kept connection at a time, so each caller gets its own.
+    pub fn uwsgi(lab: &Lab, load: &Load) -> Result<Self> {
+        lab.need(
+            "/usr/lib/uwsgi/plugins/python3_plugin.so",
+            "uwsgi-plugin-python3",
+        )?;
+        Self::start(lab, "uWSGI", "uwsgi-core", true, |command, socket| {
+            command.args(["--plugin", "python3", "--module", "echo_wsgi", "--need-app"]);
+            command.args([
+                "--master",
+                "--die-on-term",
+                "--disable-logging",
+                "--chmod-socket=666",
+            ]);
+            command.args(["--processes", &load.callers.len().to_string()]);
+            command.args(["--uid", &lab.service.name, "--http11-socket", socket]);
+        })
+    }
+
+    /// Its sync workers, which keep no connection, are its fastest.
+    pub fn gunicorn(lab: &Lab, load: &Load) -> Result<Self> {
+        lab.need("/usr/bin/gunicorn", "gunicorn")?;
+        let workers = load
+            .callers
+            .len()
+            .min(std::thread::available_parallelism()?.get());
+        Self::start(lab, "gunicorn", "gunicorn", false, |command, socket| {
+            command.args([
+                "--workers",
+                &workers.to_string(),
+                "--user",
+                &lab.service.name,
+            ]);
+            command.args(["--bind", &format!("unix:{socket}"), "echo_wsgi"]);
+        })
+    }
+
+    fn start(
+        lab: &Lab,
+        name: &'static str,
+        program: &str,
+        kept: bool,
+        configure: impl FnOnce(&mut Command, &str),
+    ) -> Result<Self> {
+        let directory = lab.directory(program)?;
+        lab::write(
+            directory.join("echo_wsgi.py"),
+            include_str!("../../python/echo_wsgi.py"),
+        )?;
+        let socket = directory.join("socket");
+        let mut command = Server::command(lab, program, Session::Callers);
+        configure(command.current_dir(&directory), &socket.to_string_lossy());
+        let server = Server::start(lab, &mut command, || UnixStream::connect(&socket).is_ok())?;
+        Ok(Self {
+            name,
+            server,
+            socket,
+            kept,
+        })
+    }
+}
+
+impl Service for Wsgi {
+    fn name(&self) -> String {
+        self.name.into()
+    }
+
+    fn pids(&self) -> Vec<u32> {
+        vec![self.server.pid()]
+    }
+
+    fn way(&self, _caller: usize, _user: &Account) -> Way {
+        let (socket, kept) = (self.socket.clone(), self.kept);
+        Way::UnixHttp { socket, kept }
+    }
+
+    fn last_words(&self) -> String {
+        self.server.last_words()
+    }
+}

@@ -1,0 +1,87 @@
+//! The echo in C and in Python.
+
+use std::fs;
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use super::Row;
+use crate::caller::Way;
+use crate::compare::{Finding, Side, compare};
+use crate::lab::{self, Lab, LeftOut};
+use crate::load::Load;
+use crate::ours::{Scheduler, TP, profile};
+use crate::peers::Wsgi;
+
+/// Debian's, which its uWSGI and gunicorn use too.
+const PYTHON: &str = "/usr/bin/python3";
+
+pub const C: Row = Row {
+    name: "c",
+    case: "Caller and TP in C",
+    run: |lab| {
+        let libcpic = lab.program("libcpic.so")?;
+        let header = include_str!("../../../shell-sdk/c/include/cpic.h");
+        lab::write(libcpic.with_file_name("cpic.h"), header)?;
+        let (source, libcpic) = (
+            include_str!("../../c/cpic_echo.c"),
+            libcpic.to_string_lossy(),
+        );
+        let link = [&libcpic, "-Wl,-rpath,$ORIGIN", "-shared", "-fPIC"];
+        let tp = lab.compile("cpic-echo", source, &link[..2])?;
+        let library = lab.compile("cpic-caller.so", source, &link)?;
+
+        let profile = profile(lab, TP, "multi-trans", &[&tp.to_string_lossy()]);
+        let ours = Scheduler::start(
+            lab,
+            &format!("[destination.{TP}]\ntp = {TP:?}\n"),
+            &[profile],
+        )?;
+        let socket = ours.socket().into();
+        let ours = ours.called(Way::Cpic { library, socket }).named("C");
+        let (load, rust) = (Load::new(lab, 1, 1)?, Scheduler::echo(lab)?.named("Rust"));
+        Ok(compare(lab, load.on(lab, &ours), load.on(lab, &rust))?.at_least(0.9))
+    },
+};
+
+pub const PYTHON_ONE_CALLER: Row = Row {
+    name: "python",
+    case: "Python TP, 1 caller",
+    run: |lab| python(lab, &Load::new(lab, 1, 1)?),
+};
+
+pub const PYTHON_FOUR_USERS: Row = Row {
+    name: "python-four-users",
+    case: "Python TP, 16 callers, 4 users",
+    run: |lab| python(lab, &Load::new(lab, 16, 4)?),
+};
+
+/// Against whichever of uWSGI and gunicorn is faster in a first, short measurement.
+fn python(lab: &Lab, load: &Load) -> Result<Finding> {
+    let directory = lab.directory("python")?;
+    let mut unpack = lab.command(PYTHON);
+    lab::output(
+        unpack
+            .args(["-m", "zipfile", "-e"])
+            .arg(wheel()?)
+            .arg(&directory),
+    )?;
+    let script = directory.join("echo_tp.py");
+    lab::write(&script, include_str!("../../python/echo_tp.py"))?;
+    let profile = profile(lab, TP, "multi-trans", &[PYTHON, &script.to_string_lossy()]);
+
+    let (uwsgi, gunicorn) = (Wsgi::uwsgi(lab, load)?, Wsgi::gunicorn(lab, load)?);
+    let rate = |peer| anyhow::Ok(load.on(lab, peer).measure(lab.seconds / 2)?.per_second);
+    let rates = (rate(&uwsgi)?, rate(&gunicorn)?);
+    let peer = if rates.0 > rates.1 { &uwsgi } else { &gunicorn };
+    let ours = Scheduler::start(lab, "", &[profile])?;
+    let finding = compare(lab, load.on(lab, &ours), load.on(lab, peer))?.at_least(2.0);
+    Ok(finding.and("uWSGI's rate over gunicorn's", rates.0 / rates.1, "×", None))
+}
+
+fn wheel() -> Result<PathBuf> {
+    let wheels = fs::read_dir(std::env::current_exe()?.with_file_name("../wheels"));
+    let mut wheels = wheels.into_iter().flatten().flatten();
+    let missing = || LeftOut("needs `make wheel`".into());
+    Ok(wheels.next().ok_or_else(missing)?.path())
+}

@@ -1,0 +1,2 @@
+/* The name that IBM's systems give to cpic.h. */
+#include "cpic.h"

@@ -1,0 +1,247 @@
+//! What CPI-C's set calls choose. Each value's number is its place in the list given to `choose`.
+
+use std::borrow::Cow;
+
+use multitrans_sdk::{Allocate, ErrorDirection, Principal, Status, Target};
+
+use crate::destinations;
+use crate::failure::{Result, code, fail};
+
+/// Every LU name stands for this host's scheduler.
+const LOCAL_LU: &str = "LOCAL";
+
+/// How a side gives up the turn, or ends the conversation.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Parting {
+    #[default]
+    SyncLevel,
+    Flush,
+    Confirm,
+    Abend,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum SendType {
+    #[default]
+    Buffer,
+    Flush,
+    Confirm,
+    PrepareToReceive,
+    Deallocate,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Security {
+    None,
+    #[default]
+    Same,
+    Program,
+}
+
+#[derive(Default)]
+pub struct Characteristics {
+    pub target: Option<Target>,
+    pub partner_lu: Option<String>,
+    pub mode: String,
+    pub user: String,
+    pub basic: bool,
+    pub confirm: bool,
+    pub allocate_immediately: bool,
+    pub receive_immediately: bool,
+    pub fill_buffer: bool,
+    pub send_type: SendType,
+    pub deallocate_type: Parting,
+    pub error_direction: ErrorDirection,
+    pub log_data: String,
+    turn_type: Parting,
+    security: Security,
+    has_password: bool,
+}
+
+fn choose<T: Copy>(value: i32, choices: &[T]) -> Result<T> {
+    match usize::try_from(value).ok().and_then(|at| choices.get(at)) {
+        Some(choice) => Ok(*choice),
+        None => fail(
+            code::PARAMETER_CHECK,
+            format!("{value} is not a value of this call"),
+        ),
+    }
+}
+
+fn require(holds: bool, text: &'static str) -> Result {
+    match holds {
+        true => Ok(()),
+        false => fail(code::PARAMETER_CHECK, text),
+    }
+}
+
+impl Characteristics {
+    pub fn set_tp(&mut self, name: String) {
+        self.target = Some(Target::Tp(name));
+    }
+
+    pub fn tp_name(&self) -> Result<Cow<'_, str>> {
+        Ok(match &self.target {
+            Some(Target::Destination(name)) => destinations::tp_of(name)?.into(),
+            Some(Target::Tp(name)) => name.into(),
+            None => "".into(),
+        })
+    }
+
+    pub fn partner_lu(&self) -> &str {
+        self.partner_lu.as_deref().unwrap_or(LOCAL_LU)
+    }
+
+    pub fn set_log_data(&mut self, data: String) -> Result {
+        self.log_data = data;
+        Ok(())
+    }
+
+    pub fn set_conversation_type(&mut self, value: i32) -> Result {
+        let basic = choose(value, &[true, false])?;
+        require(
+            basic || !self.fill_buffer,
+            "CM_FILL_BUFFER needs a basic conversation",
+        )?;
+        self.basic = basic;
+        Ok(())
+    }
+
+    pub fn set_fill(&mut self, value: i32) -> Result {
+        let fill_buffer = choose(value, &[false, true])?;
+        require(
+            self.basic || !fill_buffer,
+            "CM_FILL_BUFFER needs a basic conversation",
+        )?;
+        self.fill_buffer = fill_buffer;
+        Ok(())
+    }
+
+    pub fn set_sync_level(&mut self, value: i32) -> Result {
+        let Some(confirm) = choose(value, &[Some(false), Some(true), None, None])? else {
+            let text = "a conversation can't be part of a transaction; use CM_CONFIRM, or mtput";
+            return fail(code::VALUE_NOT_SUPPORTED, text);
+        };
+        let is_needed = self.send_type == SendType::Confirm
+            || [self.turn_type, self.deallocate_type].contains(&Parting::Confirm);
+        require(confirm || !is_needed, "a type that confirms has been set")?;
+        self.confirm = confirm;
+        Ok(())
+    }
+
+    fn allow_confirmation(&self, asked: bool) -> Result {
+        require(
+            self.confirm || !asked,
+            "this type needs the sync level CM_CONFIRM",
+        )
+    }
+
+    pub fn set_send_type(&mut self, value: i32) -> Result {
+        use SendType::*;
+        let chosen = choose(
+            value,
+            &[Buffer, Flush, Confirm, PrepareToReceive, Deallocate],
+        )?;
+        self.allow_confirmation(chosen == Confirm)?;
+        self.send_type = chosen;
+        Ok(())
+    }
+
+    pub fn set_turn_type(&mut self, value: i32) -> Result {
+        use Parting::*;
+        let chosen = choose(value, &[SyncLevel, Flush, Confirm])?;
+        self.allow_confirmation(chosen == Confirm)?;
+        self.turn_type = chosen;
+        Ok(())
+    }
+
+    pub fn set_deallocate_type(&mut self, value: i32) -> Result {
+        use Parting::*;
+        let chosen = choose(value, &[SyncLevel, Flush, Confirm, Abend])?;
+        self.allow_confirmation(chosen == Confirm)?;
+        self.deallocate_type = chosen;
+        Ok(())
+    }
+
+    pub fn set_error_direction(&mut self, value: i32) -> Result {
+        self.error_direction = choose(value, &[ErrorDirection::Receive, ErrorDirection::Send])?;
+        Ok(())
+    }
+
+    pub fn set_receive_type(&mut self, value: i32) -> Result {
+        self.receive_immediately = choose(value, &[false, true])?;
+        Ok(())
+    }
+
+    pub fn set_return_control(&mut self, value: i32) -> Result {
+        self.allocate_immediately = choose(value, &[false, true])?;
+        Ok(())
+    }
+
+    pub fn set_security_type(&mut self, value: i32) -> Result {
+        let [none, same, program] = [Security::None, Security::Same, Security::Program].map(Some);
+        let Some(security) = choose(value, &[none, same, program, None, None, None])? else {
+            let text = "the kernel vouches for callers; use CM_SECURITY_SAME";
+            return fail(code::VALUE_NOT_SUPPORTED, text);
+        };
+        self.security = security;
+        Ok(())
+    }
+
+    fn require_program_security(&self) -> Result {
+        match self.security {
+            Security::Program => Ok(()),
+            _ => fail(code::STATE_CHECK, "set CM_SECURITY_PROGRAM first"),
+        }
+    }
+
+    pub fn set_user(&mut self, user: String) -> Result {
+        self.require_program_security().map(|()| self.user = user)
+    }
+
+    pub fn note_password(&mut self) -> Result {
+        self.require_program_security()?;
+        self.has_password = true;
+        Ok(())
+    }
+
+    fn confirms(&self, parting: Parting) -> bool {
+        self.confirm && parting != Parting::Flush
+    }
+
+    pub fn turn_status(&self) -> Status {
+        match self.confirms(self.turn_type) {
+            true => Status::ConfirmSend,
+            false => Status::Send,
+        }
+    }
+
+    pub fn deallocate_status(&self) -> Status {
+        match self.confirms(self.deallocate_type) {
+            true => Status::ConfirmDeallocate,
+            false => Status::Deallocate,
+        }
+    }
+
+    /// Fails with a refusal.
+    pub fn allocate(&self, target: Target) -> Result<Allocate> {
+        let refuse = |text| fail(code::SECURITY_NOT_VALID, text);
+        let principal = match self.security {
+            Security::None => Principal::Anonymous,
+            Security::Same => Principal::Myself,
+            // A program that counts on us to check it, even an empty one, would let anyone in.
+            Security::Program if self.has_password => {
+                return refuse(
+                    "multitrans checks no passwords; use CM_SECURITY_SAME, or from a trusted \
+                     account give a user ID without calling cmscsp",
+                );
+            }
+            Security::Program if self.user.is_empty() => return refuse("no user ID is set"),
+            Security::Program => Principal::User(self.user.clone()),
+        };
+        let mut allocate = Allocate::tp(String::new());
+        (allocate.target, allocate.principal) = (target, principal);
+        (allocate.options.basic, allocate.options.confirm) = (self.basic, self.confirm);
+        Ok(allocate)
+    }
+}

@@ -1,0 +1,352 @@
+//! CPI-C's verbs, as calls of the SDK's conversation.
+
+use std::io::Write;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use multitrans_sdk::{self as sdk, Client, ErrorKind, Piece, State, Status, printable};
+
+use crate::characteristics::{Characteristics, Parting, SendType};
+use crate::failure::{Failure, Result, code, fail};
+use crate::logical_records::Place;
+use crate::shell;
+
+/// How soon a waiting call notices that another thread has cancelled it.
+const CANCEL_CHECK: Duration = Duration::from_millis(500);
+/// How much a refused conversation seems to buffer, before a send reports the refusal.
+const SEND_BUFFER: usize = 32 << 10;
+
+enum Link {
+    Initialized,
+    Outbound(Box<sdk::Conversation>),
+    /// The conversation of the shell's current request.
+    Inbound,
+    Over,
+}
+
+/// A failure that CPI-C reports on a later call.
+pub struct Deferred {
+    failure: Failure,
+    /// What the program takes the state to be until then.
+    state: State,
+    buffered: usize,
+}
+
+pub struct Conversation {
+    pub characteristics: Characteristics,
+    pub cancelled: Arc<AtomicBool>,
+    pub incoming: Place,
+    outgoing: Place,
+    link: Link,
+    deferred: Option<Deferred>,
+}
+
+impl Conversation {
+    pub fn initialized(characteristics: Characteristics) -> Self {
+        Self {
+            characteristics,
+            cancelled: Arc::default(),
+            incoming: Place::Boundary,
+            outgoing: Place::Boundary,
+            link: Link::Initialized,
+            deferred: None,
+        }
+    }
+
+    pub fn inbound(characteristics: Characteristics) -> Self {
+        let link = Link::Inbound;
+        Self {
+            link,
+            ..Self::initialized(characteristics)
+        }
+    }
+
+    fn with<T>(&mut self, call: impl FnOnce(&mut sdk::Conversation) -> T) -> Option<T> {
+        match &mut self.link {
+            Link::Outbound(conversation) => Some(call(conversation)),
+            Link::Inbound => shell::with_request(|request| call(request)),
+            Link::Initialized | Link::Over => None,
+        }
+    }
+
+    /// `None` is CPI-C's Initialize state.
+    fn state(&mut self) -> Option<State> {
+        match (&self.deferred, &self.link) {
+            (Some(deferred), _) => Some(deferred.state),
+            (None, Link::Initialized) => None,
+            (None, _) => self.with(|it| it.state()).or(Some(State::Reset)),
+        }
+    }
+
+    pub fn is_over(&mut self) -> bool {
+        self.state() == Some(State::Reset)
+    }
+
+    pub fn state_number(&mut self) -> i32 {
+        match self.state() {
+            Some(State::Reset) => 1,
+            None => 2,
+            Some(State::Send) => 3,
+            Some(State::Receive) => 4,
+            Some(State::SendPending) => 5,
+            Some(State::Confirm) => 6,
+            Some(State::ConfirmSend) => 7,
+            Some(State::ConfirmDeallocate) => 8,
+        }
+    }
+
+    /// The SDK would check this too, but a call out of order must not use up a deferred failure.
+    pub fn require(&mut self, allowed: fn(State) -> bool) -> Result {
+        let text = match self.state() {
+            Some(state) if allowed(state) => return Ok(()),
+            Some(state) => format!("the call is not allowed in the state {state:?}"),
+            None => "the conversation has not been allocated".to_owned(),
+        };
+        fail(code::STATE_CHECK, text)
+    }
+
+    pub fn initializing(&mut self) -> Result<&mut Characteristics> {
+        match self.link {
+            Link::Initialized => Ok(&mut self.characteristics),
+            _ => fail(
+                code::STATE_CHECK,
+                "the call belongs between cminit and cmallc",
+            ),
+        }
+    }
+
+    pub fn defer(&mut self, failure: Failure, state: State) {
+        self.deferred = Some(Deferred {
+            failure,
+            state,
+            buffered: 0,
+        });
+    }
+
+    /// Makes a call of the SDK. Without `wait`, one that would block gives CM_UNSUCCESSFUL.
+    pub fn run<T>(
+        &mut self,
+        wait: bool,
+        mut call: impl FnMut(&mut sdk::Conversation) -> sdk::Result<T>,
+    ) -> Result<T> {
+        if let Some(deferred) = self.deferred.take() {
+            return Err(deferred.failure);
+        }
+        let blocks = |result: &sdk::Result<T>| matches!(result, Err(error) if error.kind() == ErrorKind::WouldBlock);
+        let cancelled = self.cancelled.clone();
+        let result = self.with(|conversation| {
+            let mut result = call(conversation);
+            // Arming is how a program that only ever polls learns that the scheduler has gone.
+            if !wait && blocks(&result) && !conversation.arm()? {
+                result = call(conversation);
+            }
+            while wait && blocks(&result) {
+                if cancelled.load(Ordering::Relaxed) {
+                    conversation.abend("the partner cancelled the conversation");
+                    return Err(ErrorKind::Cancelled.because("by another thread"));
+                }
+                conversation.wait(Some(CANCEL_CHECK))?;
+                result = call(conversation);
+            }
+            result
+        });
+        let over = || Err(ErrorKind::Parameter.because("the conversation is over"));
+        result.unwrap_or_else(over).map_err(|error| {
+            use ErrorKind::{PartnerError, PartnerErrorPurging, PartnerErrorTruncating};
+            if let PartnerError | PartnerErrorPurging | PartnerErrorTruncating = error.kind() {
+                (self.incoming, self.outgoing) = Default::default();
+            }
+            error.into()
+        })
+    }
+
+    pub fn allocate(&mut self) -> Result {
+        let settled = self.initializing()?;
+        let Some(target) = settled.target.clone() else {
+            return fail(
+                code::PARAMETER_ERROR,
+                "no TP is named; call cmstpn, or give cminit a destination",
+            );
+        };
+        let immediately = settled.allocate_immediately;
+        let allocated = settled
+            .allocate(target)
+            .map(|it| Client::shared().allocate(it));
+        let refusal = match allocated {
+            Ok(Ok(mut conversation)) => {
+                conversation.set_nonblocking(true);
+                self.link = Link::Outbound(Box::new(conversation));
+                return Ok(());
+            }
+            Ok(Err(error)) => {
+                let code = match error.kind() {
+                    ErrorKind::Unreachable | ErrorKind::System if immediately => {
+                        return Err(Failure::from(error).with_code(code::UNSUCCESSFUL));
+                    }
+                    ErrorKind::Unreachable | ErrorKind::System => {
+                        Some(code::ALLOCATE_FAILURE_RETRY)
+                    }
+                    kind if kind.never_ran() => None,
+                    _ => Some(code::ALLOCATE_FAILURE_NO_RETRY),
+                };
+                if let Some(code) = code {
+                    self.link = Link::Over;
+                    return Err(Failure::from(error).with_code(code));
+                }
+                error.into()
+            }
+            Err(refusal) => refusal,
+        };
+        self.link = Link::Over;
+        self.defer(refusal, State::Send);
+        Ok(())
+    }
+
+    pub fn send(&mut self, data: &[u8]) -> Result {
+        self.require(State::has_turn)?;
+        let then = self.characteristics.send_type;
+        let place = match self.characteristics.basic {
+            true => self.check_logical_records(data)?,
+            false => Place::Boundary,
+        };
+        if let Some(deferred) = &mut self.deferred {
+            deferred.buffered += data.len() + 1;
+            if then == SendType::Buffer && deferred.buffered <= SEND_BUFFER {
+                self.outgoing = place;
+                return Ok(());
+            }
+        }
+        match self.characteristics.basic {
+            true => self.send_logical_records(data)?,
+            false => self.run(true, |it| it.send_piece(data, Piece::Record).map(drop))?,
+        }
+        match then {
+            SendType::Buffer => Ok(()),
+            SendType::Flush => self.run(true, sdk::Conversation::flush),
+            SendType::Confirm => self.confirm(),
+            SendType::PrepareToReceive => self.prepare_to_receive(),
+            SendType::Deallocate => self.deallocate(),
+        }
+    }
+
+    /// Returns where `data` ends. Nothing has been sent if this fails.
+    fn check_logical_records(&self, data: &[u8]) -> Result<Place> {
+        let Some(place) = self.outgoing.after(data) else {
+            return fail(
+                code::PARAMETER_CHECK,
+                "a logical record's length is below 2",
+            );
+        };
+        let needs_boundary = match self.characteristics.send_type {
+            SendType::Buffer | SendType::Flush => false,
+            SendType::Confirm | SendType::PrepareToReceive => true,
+            SendType::Deallocate => self.characteristics.deallocate_type != Parting::Abend,
+        };
+        match needs_boundary && place != Place::Boundary {
+            true => fail(code::STATE_CHECK, "the last logical record is incomplete"),
+            false => Ok(place),
+        }
+    }
+
+    /// Each logical record, with its length, is one record of the SDK.
+    fn send_logical_records(&mut self, mut data: &[u8]) -> Result {
+        if data.is_empty() {
+            return self.run(true, sdk::Conversation::flush);
+        }
+        while !data.is_empty() {
+            let length = self.outgoing.advance(data).expect("checked beforehand");
+            let piece = match self.outgoing {
+                Place::Boundary => Piece::Record,
+                _ => Piece::Part,
+            };
+            let sent = self.run(true, |it| it.send_piece(&data[..length], piece))?;
+            data = &data[sent..];
+        }
+        Ok(())
+    }
+
+    pub fn flush(&mut self) -> Result {
+        self.require(State::has_turn)?;
+        if let Err(failure) = self.run(true, sdk::Conversation::flush) {
+            self.deferred = Some(Deferred {
+                failure,
+                state: State::Send,
+                buffered: SEND_BUFFER,
+            });
+        }
+        Ok(())
+    }
+
+    fn conclude(&mut self, status: Status) -> Result {
+        self.require(State::has_turn)?;
+        self.run(true, |it| it.conclude(status))
+    }
+
+    pub fn confirm(&mut self) -> Result {
+        self.require(State::has_turn)?;
+        match self.characteristics.confirm {
+            true => self.conclude(Status::Confirm),
+            false => fail(
+                code::PARAMETER_CHECK,
+                "cmcfm needs the sync level CM_CONFIRM",
+            ),
+        }
+    }
+
+    pub fn prepare_to_receive(&mut self) -> Result {
+        self.conclude(self.characteristics.turn_status())
+    }
+
+    pub fn deallocate(&mut self) -> Result {
+        if self.characteristics.deallocate_type != Parting::Abend {
+            return self.conclude(self.characteristics.deallocate_status());
+        }
+        let reason = std::mem::take(&mut self.characteristics.log_data);
+        self.abend(&reason);
+        Ok(())
+    }
+
+    pub fn abend(&mut self, reason: &str) {
+        self.with(|it| it.abend(reason));
+        (self.link, self.deferred) = (Link::Over, None);
+    }
+
+    pub fn confirmed(&mut self) -> Result {
+        self.require(State::owes_confirmation)?;
+        self.run(true, sdk::Conversation::confirmed)
+    }
+
+    pub fn send_error(&mut self) -> Result {
+        self.require(|_| true)?;
+        if self.with(|it| it.state()) == Some(State::Receive) {
+            // The partner's error that was held back is unread input, which this call drops.
+            self.deferred = None;
+        }
+        let direction = self.characteristics.error_direction;
+        self.run(true, |it| it.send_error(direction))?;
+        (self.incoming, self.outgoing) = Default::default();
+        let log_data = std::mem::take(&mut self.characteristics.log_data);
+        if !log_data.is_empty() {
+            // A closed standard error is no failure of the conversation.
+            let _ = writeln!(std::io::stderr(), "cmserr: {}", printable(&log_data));
+        }
+        Ok(())
+    }
+
+    pub fn request_to_send(&mut self) -> Result {
+        self.require(|_| true)?;
+        match self.deferred {
+            Some(_) => Ok(()),
+            None => self.run(true, sdk::Conversation::request_to_send),
+        }
+    }
+
+    pub fn may_test_request(&mut self) -> Result {
+        self.require(|state| !state.owes_confirmation())
+    }
+
+    pub fn request_to_send_received(&mut self) -> bool {
+        self.with(sdk::Conversation::request_to_send_received) == Some(true)
+    }
+}

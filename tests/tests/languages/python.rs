@@ -1,0 +1,219 @@
+//! What is particular to Python: files, exceptions and signals, and all that the interpreter
+//! could carry from one caller to the next.
+
+use std::fs;
+use std::os::unix::fs::{PermissionsExt, chown};
+
+use multitrans_tests::{ALICE, BOB, Finished, GATEWAY, GENERIC, Host, Scheduler, TestUser};
+use multitrans_tests::{assert_mentions, host, is_running, wait_until};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+use crate::{logged, output_of, python_as};
+
+pub const OBLIGING: &str = include_str!("programs/obliging.py");
+
+fn start(host: &Host, schedule: &str, more: &str) -> Scheduler {
+    host.configure("[class.one]\nmax = 1");
+    host.python_profile(
+        "PY",
+        schedule,
+        OBLIGING,
+        &format!("class = \"one\"\n{more}"),
+    );
+    host.serve()
+}
+
+/// Has the TP run `source`, in which `\N` is a line break.
+pub fn run(host: &Host, user: TestUser, source: &str) -> multitrans_sdk::Result<String> {
+    let reply = user.acts(|| host.client().call("PY", source.as_bytes()))?;
+    Ok(String::from_utf8(reply).unwrap())
+}
+
+fn callers_pass(class: &str) {
+    let host = host!();
+    host.script_profile("CAT", "cat", "");
+    host.script_profile("FAIL", "exit 3", "");
+    host.script_profile("HANG", "sleep 600", "");
+    let _scheduler = start(&host, "multi-trans", "");
+    let script = host.write("bin/callers.py", include_str!("programs/callers.py"));
+    output_of(python_as(&host, GATEWAY).arg(script).arg(class));
+}
+
+#[test]
+fn a_conversation_is_a_file() {
+    callers_pass("Files");
+}
+
+#[test]
+fn errors_are_exceptions() {
+    callers_pass("Errors");
+}
+
+#[test]
+fn waiting_releases_the_gil_and_ends_with_ctrl_c() {
+    callers_pass("Waiting");
+}
+
+#[test]
+fn asyncio_calls_for_many_users_at_once() {
+    callers_pass("Asyncio");
+}
+
+#[test]
+fn the_environment_is_the_callers_under_every_schedule() {
+    for schedule in ["multi-trans", "per-user", "standard"] {
+        let host = host!();
+        let _scheduler = start(&host, schedule, "[environment]\nKEPT = \"yes\"");
+        let litter = "os.environ.update(LEFT='x', HOME='/'); del os.environ['KEPT']; os.chdir('/')";
+        let look = "os.path.expanduser('~'), os.getcwd(), os.environ['USER'], os.getenv('KEPT'), \
+            os.getenvb(b'LEFT'), run('echo $HOME $USER $KEPT$LEFT $(id -u)'), str(tx.user.home)";
+        for user @ TestUser { name, uid } in [ALICE, ALICE, BOB] {
+            let home = host.path(&format!("home/{name}")).display().to_string();
+            let expected = format!(
+                "('{home}', '{home}', '{name}', 'yes', None, '{home} {name} yes {uid}', '{home}')"
+            );
+            assert_eq!(run(&host, user, look).unwrap(), expected, "{schedule}");
+            run(&host, user, litter).unwrap();
+        }
+    }
+}
+
+#[test]
+fn every_thread_and_child_has_the_identity_of_the_moment() {
+    let host = host!();
+    let _scheduler = start(&host, "multi-trans", "");
+    let look = "lambda: (os.geteuid(), os.environ['USER'], run('echo $USER; grep CapEff /proc/self/status').split())";
+    for user in [ALICE, BOB] {
+        let reply = run(
+            &host,
+            user,
+            &format!("tx.as_generic(look := {look}), on_early_thread(look)"),
+        );
+        let seen = |TestUser { name, uid }| {
+            format!("({uid}, '{name}', ['{name}', 'CapEff:', '0000000000000000'])")
+        };
+        assert_eq!(
+            reply.unwrap(),
+            format!("({}, {})", seen(GENERIC), seen(user))
+        );
+    }
+    // A child that leaves through the loop must not end its parent's conversation.
+    let fork =
+        r"if not os.fork(): sys.exit(7)\Ntx.reply(b'%d' % os.waitstatus_to_exitcode(os.wait()[1]))";
+    assert_eq!(run(&host, ALICE, fork).unwrap(), "7");
+}
+
+#[test]
+fn an_exception_costs_one_conversation_and_output_stays_with_its_caller() {
+    let host = host!();
+    let _scheduler = start(&host, "multi-trans", "keep_log = \"always\"");
+    let pid = run(
+        &host,
+        ALICE,
+        "print('for alice', end='') or (old := tx) and os.getpid()",
+    )
+    .unwrap();
+    let error = run(&host, BOB, "old.write(b'meant for alice')").unwrap_err();
+    assert_mentions!(error, "StateError", "the conversation is over");
+    assert_eq!(run(&host, BOB, "os.getpid()").unwrap(), pid);
+    let log = logged(&host, "PY", "StateError");
+    let expected = [
+        ("generic", "started"),
+        ("alice", "for alice"),
+        ("bob", "Traceback (most recent call last):"),
+    ];
+    assert_eq!(
+        log[..3],
+        expected.map(|(user, text)| (user.into(), text.into()))
+    );
+}
+
+#[test]
+fn imports_never_search_a_callers_home_or_remember_what_one_could_not_read() {
+    let host = host!();
+    let _scheduler = start(&host, "multi-trans", "");
+    fs::create_dir(host.path("home/alice/lib")).unwrap();
+    fs::create_dir(host.path("home/alice/later")).unwrap();
+    for path in ["planted.py", "lib/planted.py", "later/planted.py"] {
+        host.write(&format!("home/alice/{path}"), "");
+    }
+    let error = run(&host, ALICE, "sys.path.append('later'); import planted").unwrap_err();
+    assert_mentions!(error, "ModuleNotFoundError");
+
+    let modules = host.path("home/bob");
+    host.write("home/bob/restricted.py", "");
+    let import = format!("sys.path.append({modules:?}); import restricted");
+    assert_mentions!(
+        run(&host, ALICE, &import).unwrap_err(),
+        "ModuleNotFoundError"
+    );
+    run(&host, BOB, "import restricted").unwrap();
+    assert!(!modules.join("__pycache__").exists());
+}
+
+#[test]
+fn tempfile_finds_a_directory_for_each_caller() {
+    let host = host!();
+    let scratch = host.path("scratch");
+    fs::create_dir(&scratch).unwrap();
+    chown(&scratch, Some(GENERIC.uid), Some(ALICE.uid)).unwrap();
+    fs::set_permissions(&scratch, fs::Permissions::from_mode(0o770)).unwrap();
+    let _scheduler = start(
+        &host,
+        "multi-trans",
+        &format!("[environment]\nTMPDIR = {scratch:?}"),
+    );
+    let make = "os.path.dirname(tempfile.NamedTemporaryFile().name)";
+    for (user, directory) in [
+        (BOB, "/tmp"),
+        (ALICE, scratch.to_str().unwrap()),
+        (BOB, "/tmp"),
+    ] {
+        assert_eq!(run(&host, user, make).unwrap(), directory);
+    }
+}
+
+#[test]
+fn a_waiting_shell_runs_handlers_and_callbacks_as_the_generic_id() {
+    let host = host!();
+    let _scheduler = start(&host, "multi-trans", "");
+    let note = host.path("shared/note");
+    let setup = format!(
+        "import signal; reader, writer = os.pipe(); \
+         signal.signal(signal.SIGHUP, lambda *_: os.write(writer, b'x')); \
+         shell.watch(reader, lambda: (os.read(reader, 1), run('echo $USER $(id -u) >{}')))",
+        note.display()
+    );
+    run(&host, ALICE, &setup).unwrap();
+    let pid: u32 = run(&host, ALICE, "os.getpid()").unwrap().parse().unwrap();
+    let read = |path| fs::read_to_string(path).unwrap_or_default();
+    let status = format!("/proc/{pid}/status");
+    wait_until("the shell to sleep", || {
+        ["Uid:\t871", "State:\tS"]
+            .iter()
+            .all(|it| read(status.as_ref()).contains(it))
+    });
+    kill(Pid::from_raw(pid as i32), Signal::SIGHUP).unwrap();
+    wait_until("the callback", || read(note.as_path()) == "generic 871\n");
+    kill(Pid::from_raw(pid as i32), Signal::SIGINT).unwrap();
+    wait_until("the shell to end", || !is_running(pid));
+}
+
+#[test]
+fn a_bare_loop_ends_each_conversation_and_cleans_up_as_the_generic_id() {
+    let host = host!();
+    let source = "import multitrans, os\nshell = multitrans.Shell()\n\
+        for tx in shell:\n    tx.write(tx.read())\nprint(shell.must_end, os.geteuid(), os.environ['USER'])";
+    host.python_profile(
+        "BARE",
+        "multi-trans",
+        source,
+        "[recycle]\nconversations = 2",
+    );
+    let _scheduler = host.serve();
+    for text in ["one", "two"] {
+        assert_eq!(host.call(ALICE, "BARE", text).succeeds(), text);
+    }
+    logged(&host, "BARE", "True 871 generic");
+}
