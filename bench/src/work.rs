@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
+use multitrans_resources::Postgres;
+use multitrans_resources::postgres::types::Type;
 use multitrans_sdk::Shell;
+use multitrans_sdk::syncpoint::Syncpoint;
 use nix::time::ClockId;
 
 pub const COMPUTING: Duration = Duration::from_millis(1);
@@ -18,6 +21,8 @@ pub enum Work {
     /// Sleeps for [`NAP`] over some [`DROWSY`] requests. The quick ones between them earn their
     /// caller whatever short cuts a scheduler gives.
     Nap,
+    /// Inserts each request into PostgreSQL, in a global transaction.
+    Insert,
 }
 
 pub fn compute() -> nix::Result<()> {
@@ -28,7 +33,9 @@ pub fn compute() -> nix::Result<()> {
 }
 
 pub fn serve(work: Work) -> multitrans_sdk::Result<()> {
-    Shell::start()?.serve(|transaction| {
+    let shell = Shell::start()?;
+    let mut syncpoint = Syncpoint::new(&shell);
+    shell.serve(|transaction| {
         let request = transaction.receive_all()?;
         match (work, &request[..]) {
             (Work::Compute, _) => compute()?,
@@ -36,6 +43,15 @@ pub fn serve(work: Work) -> multitrans_sdk::Result<()> {
                 std::thread::sleep(NAP);
             }
             (Work::Nap, _) => {}
+            (Work::Insert, _) => {
+                let mut work = syncpoint.begin(transaction)?;
+                let orders = work.resource::<Postgres>("orders")?;
+                orders.execute_typed(
+                    "INSERT INTO orders (body) VALUES ($1)",
+                    &[(&request, Type::BYTEA)],
+                )?;
+                return Ok(work.commit_and_reply(&request)?);
+            }
         }
         Ok(transaction.reply(&request)?)
     })

@@ -43,6 +43,9 @@ pub fn report(error: &anyhow::Error) -> ExitCode {
         return BROKEN_PIPE.into();
     }
     let _ = writeln!(io::stderr(), "multitrans: {error:#}");
+    if let Some(error) = error.downcast_ref::<multitrans_sdk::queue::Error>() {
+        return crate::queue::exit_code(error.kind).into();
+    }
     error
         .downcast_ref::<Error>()
         .map_or(1, |error| code(error.kind()))

@@ -8,6 +8,7 @@ mod init;
 mod logging;
 mod operate;
 mod ping;
+mod queue;
 mod serve;
 mod tp;
 
@@ -40,6 +41,11 @@ enum Command {
     Ping(ping::Ping),
     #[command(flatten)]
     Operate(operate::Operate),
+    /// Put, follow and look after durable requests
+    Queue(queue::Arguments),
+    /// List and settle transactions in doubt
+    #[command(subcommand)]
+    Xa(queue::xa::Action),
     /// Built-in TPs, to name as a profile's `program`
     #[command(subcommand)]
     Tp(tp::Tp),
@@ -56,6 +62,8 @@ fn main() -> ExitCode {
         Command::Call(call) => call.run(scheduler()),
         Command::Ping(ping) => ping.run(scheduler()),
         Command::Operate(command) => operate::run(command, &scheduler()),
+        Command::Queue(arguments) => queue::run(arguments, &scheduler()),
+        Command::Xa(action) => queue::xa::run(action, &scheduler()),
         Command::Tp(tp) => tp.run(),
         Command::PamHelper { service, user } => {
             Ok(multitrans_scheduler::pam_helper(&service, &user))

@@ -50,7 +50,7 @@ pub(crate) fn read(file: &mut Table<'_>, base: &Path, trust: Trust) -> Config {
         .classes
         .extend(file.named_tables("class", label, class));
     config.destinations = file.named_tables("destination", destination_name, destination);
-    config.queue = file.table("queue", queue::settings);
+    config.queue = file.table("queue", |table| queue::settings(table, base, trust));
     config.resources = file.named_tables("resource", resource::name, |table| {
         resource::resource(table, base, trust)
     });

@@ -1,16 +1,20 @@
 //! The settings of durable requests: `[queue]` in the main file, and `[queue]` in a profile.
 
+use std::path::Path;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Level;
 use crate::document::Table;
+use crate::resource::connection;
 use crate::value::{account_name, duration, keyword, keywords, list, number, size};
+use crate::{Connection, Level, Trust};
 
 /// What holds for the whole queue.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct QueueSettings {
+    /// The PostgreSQL database that several hosts share. `None`: SQLite, in the state directory.
+    pub store: Option<Connection>,
     /// How long an ended request's state, reply and idempotency key are kept.
     pub keep_results: Duration,
     pub max_bytes_per_user: u64,
@@ -58,6 +62,7 @@ keywords!(OnFailure { Rollback = "rollback", Commit = "commit" });
 impl Default for QueueSettings {
     fn default() -> Self {
         Self {
+            store: None,
             keep_results: Duration::from_hours(24),
             max_bytes_per_user: 4 << 30,
             xa_users: Vec::new(),
@@ -81,8 +86,11 @@ impl Default for QueuePolicy {
     }
 }
 
-pub(crate) fn settings(table: &mut Table<'_>) -> QueueSettings {
-    let mut queue = QueueSettings::default();
+pub(crate) fn settings(table: &mut Table<'_>, base: &Path, trust: Trust) -> QueueSettings {
+    let mut queue = QueueSettings {
+        store: connection(table, ["store", "store_file"], base, trust),
+        ..QueueSettings::default()
+    };
     table.set(&mut queue.keep_results, "keep_results", duration);
     table.set(&mut queue.max_bytes_per_user, "max_bytes_per_user", size);
     table.set(&mut queue.xa_users, "xa_users", list(account_name));

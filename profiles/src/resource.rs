@@ -189,7 +189,8 @@ fn usable(value: &Value<'_>, config: &Config, schedule: Schedule) -> Parsed<Stri
     Ok(name)
 }
 
-fn connection(
+/// Reads a connection string from one of two keys.
+pub(crate) fn connection(
     table: &mut Table<'_>,
     [public, secret]: [&'static str; 2],
     base: &Path,
@@ -205,10 +206,10 @@ fn connection(
         );
     }
     if string.as_deref().is_some_and(holds_password) {
-        // Not marked in the text: the report would quote the line.
+        // Marked at the table's heading, since the report quotes the line that it marks.
         table.reject(
-            "kind",
-            format!("this resource's `{public}` holds a password, which callers could read"),
+            "",
+            format!("`{public}` holds a password, which callers could read"),
             format!("put the whole string in a file of mode 600, and name it in `{secret}`"),
         );
     }

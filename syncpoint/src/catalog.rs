@@ -50,19 +50,22 @@ impl Catalog {
 }
 
 /// Reads a secret anew each time, so that a changed password needs no reload.
+pub fn connection_string(connection: &Connection) -> io::Result<String> {
+    Ok(match connection {
+        Connection::Public(string) => string.clone(),
+        Connection::Secret(file) => fs::read_to_string(file)?
+            .trim_start_matches('\u{feff}')
+            .trim()
+            .to_owned(),
+    })
+}
+
 pub fn resource_spec(
     name: &str,
     resource: &Resource,
     connection: &Connection,
     retry: ConnectRetry,
 ) -> io::Result<ResourceSpec> {
-    let connection = match connection {
-        Connection::Public(string) => string.clone(),
-        Connection::Secret(file) => fs::read_to_string(file)?
-            .trim_start_matches('\u{feff}')
-            .trim()
-            .to_owned(),
-    };
     let kind = match (resource.switch.clone(), resource.kind) {
         (Some((library, symbol)), _) => ResourceKind::Xa { library, symbol },
         (None, Configured::Postgresql) => ResourceKind::Postgresql,
@@ -71,7 +74,7 @@ pub fn resource_spec(
     Ok(ResourceSpec {
         name: name.to_owned(),
         kind,
-        connection,
+        connection: connection_string(connection)?,
         format_id: resource.format_id.into(),
         connect_attempts: if retry.enabled { retry.attempts } else { 1 },
         connect_interval: retry.interval,

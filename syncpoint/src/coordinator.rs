@@ -28,10 +28,12 @@ pub enum Verdict {
 }
 
 pub struct Coordinator {
-    /// Starts the name of each of our transactions.
-    prefix: String,
+    /// Our transactions are named `mt-STORE-RUN-NUMBER`, new ones after the first store.
+    store_ids: Vec<String>,
     run: String,
     complete_runs: HashSet<String>,
+    /// The runs of other hosts. They look after their own transactions until they end.
+    live_runs: HashSet<String>,
     begun: u64,
     in_flight: HashSet<String>,
     decisions: BTreeMap<String, Decision>,
@@ -39,27 +41,37 @@ pub struct Coordinator {
 }
 
 impl Coordinator {
-    pub fn new(
-        store_id: &str,
-        run: String,
-        complete_runs: impl IntoIterator<Item = String>,
-        decisions: BTreeMap<String, Decision>,
-    ) -> Self {
+    pub fn new(store_ids: Vec<String>, run: String, complete_runs: Vec<String>) -> Self {
         Self {
-            prefix: format!("mt-{store_id}-"),
+            store_ids,
             run,
             complete_runs: complete_runs.into_iter().collect(),
+            live_runs: HashSet::new(),
             begun: 0,
             in_flight: HashSet::new(),
-            decisions,
+            decisions: BTreeMap::new(),
             ordered: HashMap::new(),
         }
+    }
+
+    /// Takes in a commit record from the store.
+    pub fn learn(&mut self, name: String, decision: Decision) {
+        self.decisions.insert(name, decision);
+    }
+
+    pub fn joined(&mut self, run: String) {
+        self.complete_runs.insert(run.clone());
+        self.live_runs.insert(run);
+    }
+
+    pub fn ended(&mut self, run: &str) {
+        self.live_runs.remove(run);
     }
 
     /// Returns a gtrid that was never used before.
     pub fn begin(&mut self) -> String {
         self.begun += 1;
-        let name = format!("{}{}-{:012x}", self.prefix, self.run, self.begun);
+        let name = format!("mt-{}-{}-{:012x}", self.store_ids[0], self.run, self.begun);
         self.in_flight.insert(name.clone());
         name
     }
@@ -91,7 +103,7 @@ impl Coordinator {
     pub fn unfinished(&self) -> impl Iterator<Item = (&String, &Decision)> {
         self.decisions
             .iter()
-            .filter(|(name, _)| !self.in_flight.contains(*name))
+            .filter(|(name, _)| !self.is_in_flight(name))
     }
 
     /// The branches there whose absence from a scan that starts later means "done".
@@ -107,13 +119,10 @@ impl Coordinator {
 
     pub fn verdict(&self, xid: &Xid) -> Verdict {
         let name = String::from_utf8_lossy(xid.gtrid());
-        let Some((run, _)) = name
-            .strip_prefix(&self.prefix)
-            .and_then(|rest| rest.split_once('-'))
-        else {
+        let Some(run) = self.run_of(&name) else {
             return Verdict::Leave;
         };
-        if self.in_flight.contains(&*name) {
+        if self.is_in_flight(&name) {
             Verdict::Leave
         } else if self.decisions.contains_key(&*name) {
             Verdict::Commit
@@ -130,5 +139,19 @@ impl Coordinator {
     /// The operator's answer to [`Verdict::AskOperator`].
     pub fn order(&mut self, name: String, verdict: Verdict) {
         self.ordered.insert(name, verdict);
+    }
+
+    /// `None` if the transaction is not ours.
+    fn run_of<'a>(&self, name: &'a str) -> Option<&'a str> {
+        let mut parts = name.strip_prefix("mt-")?.split('-');
+        let (store, run) = (parts.next()?, parts.next()?);
+        self.store_ids.iter().any(|id| id == store).then_some(run)
+    }
+
+    fn is_in_flight(&self, name: &str) -> bool {
+        self.in_flight.contains(name)
+            || self
+                .run_of(name)
+                .is_some_and(|run| self.live_runs.contains(run))
     }
 }

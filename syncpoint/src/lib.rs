@@ -4,7 +4,7 @@
 //! service      a thread for each connection, group commit, deliveries, recovery helpers
 //! engine       all rules: requests, deliveries, transactions, XA branches. No clock, no threads
 //! coordinator  presumed abort, and `recovery`, which applies it to a resource. No I/O
-//! store        rows on disk
+//! store        rows on disk: in SQLite, or in a PostgreSQL that several hosts share
 //! ```
 //!
 //! The queue and the commit decisions share one store, so one forced write both consumes a
@@ -22,6 +22,7 @@ mod store;
 
 pub use host::{Admitted, Caller, Delivered, Host, Peer};
 pub use service::Service;
+pub use store::{Migrated, StoreError, migrate};
 
 /// Bytes from the kernel, for names and tokens that must not repeat or be guessed.
 fn random<const N: usize>() -> [u8; N] {

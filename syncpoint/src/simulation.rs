@@ -80,7 +80,10 @@ impl World {
         self.runs.push(format!("run{}", self.runs.len()));
         self.spent.clear();
         let run = self.runs.last().unwrap().clone();
-        self.coordinator = Coordinator::new("store", run, self.runs.clone(), self.disk.clone());
+        self.coordinator = Coordinator::new(vec!["store".into()], run, self.runs.clone());
+        for (name, decision) in self.disk.clone() {
+            self.coordinator.learn(name, decision);
+        }
     }
 
     fn sync(&mut self) {
@@ -459,7 +462,7 @@ fn simulate(seed: u64) -> [usize; 3] {
         random: fastrand::Rng::with_seed(seed),
         calm: false,
         depth: 0,
-        coordinator: Coordinator::new("", String::new(), [], BTreeMap::new()),
+        coordinator: Coordinator::new(Vec::new(), String::new(), Vec::new()),
         runs: Vec::new(),
         disk: BTreeMap::new(),
         spent: Vec::new(),

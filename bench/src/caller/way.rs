@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use multitrans_sdk::Client;
 use serde::{Deserialize, Serialize};
 
-use super::{cpic, fastcgi, http};
+use super::{beanstalk, cpic, fastcgi, http};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Way {
@@ -21,6 +21,10 @@ pub enum Way {
     },
     /// A conversation through libcpic, by the C function in `library`.
     Cpic { library: PathBuf, socket: PathBuf },
+    /// A durable request: a put, and a wait for its reply.
+    Durable { socket: PathBuf, tp: String },
+    /// A put, a reserve and a delete.
+    Beanstalk { socket: PathBuf },
     /// A FastCGI request on a kept connection.
     FastCgi { socket: PathBuf },
     /// An HTTP POST to the loopback address. Unless `kept`, each has a new connection.
@@ -55,6 +59,18 @@ impl Way {
                 })
             }
             Self::Cpic { library, socket } => cpic::open(&library, &socket)?,
+            Self::Durable { socket, tp } => {
+                let mut queue = multitrans_sdk::queue::Queue::at(socket);
+                Box::new(move |request, reply| {
+                    let receipt = queue.put(&tp, request)?;
+                    *reply = queue.wait(receipt.id, None)?;
+                    Ok(())
+                })
+            }
+            Self::Beanstalk { socket } => {
+                let mut connection = beanstalk::Connection::open(&socket)?;
+                Box::new(move |request, reply| connection.call(request, reply))
+            }
             Self::FastCgi { socket } => {
                 let mut connection = fastcgi::Connection::open(&socket)?;
                 Box::new(move |request, reply| connection.call(request, reply))

@@ -1,15 +1,19 @@
 //! The peers, each set up to be as fast as we know how.
 
+mod beanstalkd;
 mod fastcgi;
 mod itk;
+mod postgres;
 mod userv;
 mod wsgi;
 mod xinetd;
 
 use std::net::{Ipv4Addr, TcpStream};
 
+pub use beanstalkd::Beanstalkd;
 pub use fastcgi::FastCgi;
 pub use itk::Itk;
+pub use postgres::{Pgbench, Postgres};
 pub use userv::Userv;
 pub use wsgi::Wsgi;
 pub use xinetd::Xinetd;

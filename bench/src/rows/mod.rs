@@ -8,6 +8,7 @@ mod busy;
 mod command;
 mod compute;
 mod crowd;
+mod durable;
 mod echo;
 mod idle;
 mod languages;
@@ -55,6 +56,10 @@ pub const ALL: &[Row] = &[
     compute::ROW,
     slow::ROW,
     idle::ROW,
+    durable::ONE_CALLER,
+    durable::SIXTEEN_CALLERS,
+    durable::DATABASE,
+    durable::BACKLOG,
 ];
 
 /// A multi-trans echo against the fastest peer.

@@ -54,7 +54,7 @@ impl Admission {
             .judge_afresh(&catalog, &ask)
             .await
             .map(|verdict| verdict.ground);
-        let account = self.principal(&catalog, &ask).await?;
+        let account = self.principal(&catalog, peer, &ask.principal).await?;
         let name = tp_name(&catalog, &ask.target)?;
         let winner = self.choose(&catalog, name, account.as_deref()).await.ok();
         let user = account.as_ref().map(|account| account.user.name.clone());

@@ -206,10 +206,16 @@ impl Admission {
     }
 
     /// Checks a request without opening a session. Returns its profile and the account it runs as.
-    #[expect(dead_code, reason = "for the durable queue")]
     pub async fn check(&self, ask: &Ask) -> Result<(Arc<Profile>, Arc<Account>)> {
         let Verdict { entry, account, .. } = self.judge_afresh(&self.catalog(), ask).await?;
         Ok((entry.profile.clone(), account))
+    }
+
+    /// The uid of the user `name`, if `peer` may act for them.
+    pub async fn uid_acted_for(&self, peer: Uid, name: &str) -> Result<Uid> {
+        let principal = Principal::User(name.to_owned());
+        let account = self.principal(&self.catalog(), peer, &principal).await?;
+        Ok(account.map_or(peer, |account| account.user.uid))
     }
 
     /// Nobody is refused on old information, so a user just added to a group gets in at once.

@@ -26,7 +26,7 @@ fn not_allowed(why: impl std::fmt::Display) -> Error {
 
 impl Admission {
     pub(super) async fn judge(&self, catalog: &Catalog, ask: &Ask) -> Result<Verdict> {
-        let user = self.principal(catalog, ask).await?;
+        let user = self.principal(catalog, ask.peer, &ask.principal).await?;
         let entry = self
             .choose(catalog, tp_name(catalog, &ask.target)?, user.as_deref())
             .await?;
@@ -104,13 +104,14 @@ impl Admission {
     pub(super) async fn principal(
         &self,
         catalog: &Catalog,
-        ask: &Ask,
+        peer: Uid,
+        principal: &Principal,
     ) -> Result<Option<Arc<Account>>> {
-        let peer = match ask.peer == 0 && self.only_user.is_none() {
+        let peer = match peer == 0 && self.only_user.is_none() {
             true => None,
-            false => Some(self.peer_account(catalog, ask.peer).await?),
+            false => Some(self.peer_account(catalog, peer).await?),
         };
-        let account = match (&ask.principal, peer) {
+        let account = match (principal, peer) {
             (Principal::Anonymous, _) | (Principal::Myself, None) => return Ok(None),
             (Principal::Myself, Some(peer)) => peer,
             (Principal::User(name), Some(peer)) if *name == peer.user.name => peer,

@@ -79,7 +79,6 @@ impl Dispatcher {
     }
 
     /// The blueprint of the running shell that was given `secret`.
-    #[expect(dead_code, reason = "for the durable queue")]
     pub fn shell_with(&self, secret: Secret) -> Option<Arc<Blueprint>> {
         self.shells
             .values()

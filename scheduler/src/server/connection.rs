@@ -60,9 +60,10 @@ impl Server {
                 Err(error) => Err(error),
             },
             Ok(Hello::Operate(command)) => self.operate(peer.uid(), command).await,
-            Ok(Hello::Queue { .. }) => {
-                Err(ErrorKind::Disabled.because("this scheduler has no durable queue"))
-            }
+            Ok(Hello::Queue { shell }) => match self.join_queue(&stream, seat, shell).await {
+                Ok(()) => return,
+                Err(error) => Err(error),
+            },
             Err(error) => Err(error),
         };
         let frame = answer.unwrap_or_else(|error| {

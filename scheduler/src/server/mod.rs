@@ -3,6 +3,7 @@
 mod connection;
 mod listener;
 mod operate;
+mod queue;
 mod seats;
 mod source;
 
@@ -19,6 +20,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
 
 use self::listener::{Listener, lock_state_dir};
+use self::queue::Queue;
 pub use self::seats::Seat;
 use self::seats::Seats;
 pub use self::source::Source;
@@ -41,6 +43,7 @@ struct Server {
     dispatcher: Handle,
     supervisor: Arc<Supervisor>,
     ledger: Ledger,
+    queue: Queue,
     seats: Seats,
     started: Instant,
     /// Held from reading the files to applying them, so that an older reading never wins.
@@ -101,6 +104,7 @@ async fn run(source: Source, settings: Settings) -> anyhow::Result<()> {
     );
     let server = Arc::new(Server {
         source,
+        queue: Queue::new(&admission, listener.path()),
         admission,
         dispatcher,
         supervisor,
@@ -140,6 +144,7 @@ async fn run(source: Source, settings: Settings) -> anyhow::Result<()> {
         }
     }
     refresher.abort();
+    server.queue.service.stop_delivering();
     drop(listener);
     server
         .stop(async {
@@ -162,6 +167,14 @@ impl Server {
         self.ledger
             .tell(move |stores| stores.usage.set_retention(retention));
         self.admission.load(config, profiles, problems).await;
+        let (config, profiles) = (self.admission.config(), self.admission.profiles());
+        if let Err(error) = self
+            .queue
+            .service
+            .load(&config, profiles.iter().map(Arc::as_ref))
+        {
+            tracing::error!("can't start the durable queue: {error}");
+        }
         let problems: Vec<String> = self
             .admission
             .problems()
@@ -236,6 +249,7 @@ impl Server {
             self.dispatcher.tell(Dispatcher::abort);
             let _ = tokio::time::timeout(KILL_WAIT, drained).await;
         }
+        self.queue.close().await;
         let _ = self.dispatcher.ask(Dispatcher::catch_up).await;
         if let Err(error) = self.ledger.ask(|stores| stores.usage.write()).await {
             tracing::error!("the latest usage is lost: {error}");

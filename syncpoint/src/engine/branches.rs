@@ -7,11 +7,10 @@ use serde::{Deserialize, Serialize};
 
 use super::branch_state::{Event, Fate, State};
 use super::change::Work;
-use super::operations::Unit;
-use super::requests::{Holder, Requests};
+use super::staging::Unit;
 use super::{Engine, Note, Outcome, SessionId, write_note};
 use crate::catalog::millis;
-use crate::store::Stored;
+use crate::store::{Holder, Stored};
 
 const MAX_BRANCHES_PER_ACCOUNT: usize = 1024;
 
@@ -22,19 +21,10 @@ pub struct Branch {
     pub state: State,
     pub since_ms: u64,
     pub work: Work,
-    holder: Holder,
+    pub holder: Holder,
     /// Set while it is not prepared.
     #[serde(skip)]
     pub deadline: Option<u64>,
-}
-
-impl Branch {
-    pub fn restore_holds(&self, requests: &mut Requests) {
-        self.work
-            .changes
-            .values()
-            .for_each(|change| requests.restage(&self.holder, change));
-    }
 }
 
 fn refusal(code: XaCode, what: impl std::fmt::Display) -> Error {
@@ -103,7 +93,7 @@ impl Engine {
             XaCall::Prepare(xid) => {
                 let has_work = self
                     .branches
-                    .get(&xid)
+                    .get(&xid.to_string())
                     .is_some_and(|branch| !branch.work.changes.is_empty());
                 (xid, Event::Prepare { has_work })
             }
@@ -113,12 +103,12 @@ impl Engine {
         };
         let branch = self
             .branches
-            .get(&xid)
+            .get(&xid.to_string())
             .filter(|branch| branch.account == *account);
         let state = branch
             .ok_or_else(|| refusal(XaCode::NOTA, format_args!("there is no branch {xid}")))?
             .state;
-        match self.step_branch(&xid, event)? {
+        match self.step_branch(&xid.to_string(), event)? {
             XaCode::OK => Ok(Answer::Done),
             XaCode::RDONLY => Ok(Answer::Nothing),
             code => Err(refusal(code, format_args!("branch {xid} is {}", state.name())).into()),
@@ -126,7 +116,7 @@ impl Engine {
     }
 
     fn start_branch(&mut self, session: SessionId, account: &Owner, xid: Xid) -> Outcome<Answer> {
-        if self.branches.contains_key(&xid) {
+        if self.branches.contains_key(&xid.to_string()) {
             return Err(refusal(XaCode::DUPID, format_args!("branch {xid} exists already")).into());
         }
         if self
@@ -143,7 +133,7 @@ impl Engine {
             return Err(ErrorKind::Limit.because(message).into());
         }
         let branch = Branch {
-            holder: Holder::Named(format!("XA branch {xid} of {}", account.name).into()),
+            holder: format!("XA branch {xid} of {}", account.name).into(),
             xid: xid.clone(),
             account: account.clone(),
             state: State::Active(session),
@@ -151,12 +141,12 @@ impl Engine {
             work: Work::default(),
             deadline: Some(self.now() + millis(self.requests.catalog.queue.branch_timeout)),
         };
-        self.active_branches.insert(session, xid.clone());
-        self.branches.insert(xid, branch);
+        self.active_branches.insert(session, xid.to_string());
+        self.branches.insert(xid.to_string(), branch);
         Ok(Answer::Done)
     }
 
-    pub(super) fn step_branch(&mut self, xid: &Xid, event: Event) -> Stored<XaCode> {
+    pub(super) fn step_branch(&mut self, xid: &str, event: Event) -> Stored<XaCode> {
         let Some(branch) = self.branches.get_mut(xid) else {
             return Ok(XaCode::NOTA);
         };
@@ -173,13 +163,13 @@ impl Engine {
         let Some(next) = step.next else {
             self.branches.remove(xid);
             if before.is_durable() {
-                self.requests.store.set_note(&xid.to_string(), None)?;
+                self.requests.store.set_note(xid, None)?;
             }
             return Ok(step.code);
         };
         (branch.state, branch.since_ms) = (next, self.requests.now);
         match next {
-            State::Active(session) => drop(self.active_branches.insert(session, xid.clone())),
+            State::Active(session) => drop(self.active_branches.insert(session, xid.to_owned())),
             State::Suspended(_) | State::Idle => {}
             // It lingers, so that its manager can still hear why.
             State::RollbackOnly(_) => {
@@ -188,11 +178,8 @@ impl Engine {
             }
             State::Prepared | State::Heuristic(_) => {
                 branch.deadline = None;
-                write_note(
-                    &mut *self.requests.store,
-                    &xid.to_string(),
-                    Note::Branch(branch),
-                )?;
+                self.requests.hand_over(&branch.work);
+                write_note(&mut *self.requests.store, xid, Note::Branch(branch))?;
             }
         }
         Ok(step.code)
@@ -214,11 +201,11 @@ impl Engine {
     }
 
     fn step_branches(&mut self, event: Event, chosen: impl Fn(&Branch) -> bool) -> Stored<()> {
-        let xids: Vec<Xid> = self
+        let xids: Vec<String> = self
             .branches
-            .values()
-            .filter(|branch| chosen(branch))
-            .map(|branch| branch.xid.clone())
+            .iter()
+            .filter(|(_, branch)| chosen(branch))
+            .map(|(xid, _)| xid.clone())
             .collect();
         xids.iter()
             .try_for_each(|xid| self.step_branch(xid, event).map(drop))

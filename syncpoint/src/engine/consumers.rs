@@ -4,7 +4,7 @@ use multitrans_profiles::QueuePolicy;
 use multitrans_protocol::syncpoint::{Contents, ErrorKind, Owner, RequestId, Scope};
 
 use super::change::Change;
-use super::requests::{Holder, Waiter};
+use super::requests::Waiter;
 use super::{Effect, Engine, Outcome, SessionId};
 use crate::catalog::{Catalog, Route, millis};
 use crate::store::Stored;
@@ -56,10 +56,10 @@ impl Engine {
             );
             return Err(ErrorKind::Limit.because(message).into());
         }
-        let holder = Holder::Named(format!("the consumer {}", consumer.name).into());
+        let holder = format!("the consumer {}", consumer.name).into();
         let Some(record) = self
             .requests
-            .claim(holder, |name| if name == tp { u32::MAX } else { 0 })?
+            .claim(&holder, |name| if name == tp { u32::MAX } else { 0 })?
         else {
             self.takers
                 .extend(waiter.map(|waiter| (session, (tp.to_owned(), waiter))));
@@ -72,7 +72,7 @@ impl Engine {
             info: record.info,
             bytes: record.data,
         };
-        self.requests.describe(&mut taken.info);
+        self.requests.holds.describe(&mut taken.info);
         Ok(Some(taken))
     }
 

@@ -1,19 +1,21 @@
 //! Requests on their way through a TP.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 
 use multitrans_profiles::{Profile, QueuePolicy};
 use multitrans_protocol::syncpoint::{Error, ErrorKind, Owner, RequestId};
 
 use super::change::Change;
-use super::requests::Holder;
+
 use super::{Effect, Engine, Outcome};
 use crate::catalog::Route;
 use crate::host::Delivered;
-use crate::store::Stored;
+use crate::store::{Holder, Stored};
 
 /// Each delivery takes a thread.
 const MAX_DELIVERIES: usize = 512;
+
+static DELIVERY: LazyLock<Holder> = LazyLock::new(|| "a delivery in progress".into());
 
 /// A conversation to hold.
 pub struct Job {
@@ -75,7 +77,7 @@ impl Engine {
             Some(Route::Consumers(_)) | None => 0,
         };
         while self.delivering && self.deliveries.len() < MAX_DELIVERIES {
-            let Some(record) = self.requests.claim(Holder::Delivery, shells)? else {
+            let Some(record) = self.requests.claim(&DELIVERY, shells)? else {
                 return Ok(());
             };
             let (info, token) = (record.info, u128::from_ne_bytes(crate::random()));

@@ -50,6 +50,10 @@ impl Engine {
         }
     }
 
+    pub(super) fn hurry_scans(&mut self) {
+        self.scans.values_mut().for_each(Scan::hurry);
+    }
+
     pub(super) fn start_scans(&mut self) {
         let longest = millis(self.requests.catalog.queue.recovery_interval);
         for (name, scan) in &mut self.scans {
@@ -208,13 +212,9 @@ impl Engine {
                 .because(format!("{name} {rule}"))
                 .into())
         };
-        if let Some(branch) = self
-            .branches
-            .values()
-            .find(|branch| branch.xid.to_string() == name)
-        {
-            let (xid, state) = (branch.xid.clone(), branch.state.name());
-            if self.step_branch(&xid, Event::Operator(settlement))? != XaCode::OK {
+        if let Some(branch) = self.branches.get(name) {
+            let state = branch.state.name();
+            if self.step_branch(name, Event::Operator(settlement))? != XaCode::OK {
                 return refuse(&format!(
                     "is {state}; only a prepared branch can be committed, and only a settled one forgotten"
                 ));
@@ -231,7 +231,7 @@ impl Engine {
             self.strays
                 .values_mut()
                 .for_each(|strays| _ = strays.remove(name));
-            self.scans.values_mut().for_each(Scan::hurry);
+            self.hurry_scans();
         } else if self.incidents.contains_key(name) {
             if settlement != Settlement::Forget {
                 return refuse("is over; repair the data, and then forget it");
@@ -244,7 +244,7 @@ impl Engine {
             .any(|(unfinished, _)| unfinished == name)
         {
             match settlement {
-                Settlement::Commit => self.scans.values_mut().for_each(Scan::hurry),
+                Settlement::Commit => self.hurry_scans(),
                 Settlement::Rollback => return refuse("has committed, and can't be rolled back"),
                 Settlement::Forget => {
                     self.coordinator.confirm(name, |_| true);

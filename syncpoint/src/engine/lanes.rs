@@ -65,10 +65,9 @@ impl Lanes {
         }
     }
 
-    pub fn withdraw(&mut self, info: &RequestInfo) {
-        self.lane(&info.tp, info.owner.uid)
-            .front
-            .remove(&(info.due_ms, info.id));
+    pub fn needs_refill(&self) -> bool {
+        let mut lanes = self.tps.values().flat_map(|tp| tp.lanes.values());
+        lanes.any(|lane| lane.front.is_empty() && lane.horizon.is_some())
     }
 
     /// Reads on where a front has run out, and drops the lanes that have nothing left.
@@ -97,7 +96,12 @@ impl Lanes {
     ///
     /// One user can keep all of a TP's `shells` busy. Twice as many requests may be under way, so
     /// that other users reach the scheduler's own fair queue meanwhile.
-    pub fn next(&mut self, now: u64, shells: impl Fn(&str) -> u32) -> Option<RequestId> {
+    pub fn next(
+        &mut self,
+        now: u64,
+        shells: impl Fn(&str) -> u32,
+        is_held: impl Fn(RequestId) -> bool,
+    ) -> Option<Position> {
         let mut best: Option<&mut Lane> = None;
         for (name, tp) in &mut self.tps {
             let shells = shells(name);
@@ -105,6 +109,9 @@ impl Lanes {
                 continue;
             }
             for lane in tp.lanes.values_mut() {
+                while lane.front.first().is_some_and(|(_, id)| is_held(*id)) {
+                    lane.front.pop_first();
+                }
                 let room = if lane.pause_ms > 0 { 1 } else { shells };
                 if lane.running < room
                     && lane.ready_at().is_some_and(|at| at <= now)
@@ -119,7 +126,7 @@ impl Lanes {
         let lane = best?;
         self.turns += 1;
         lane.last_turn = self.turns;
-        lane.front.pop_first().map(|(_, id)| id)
+        lane.front.pop_first()
     }
 
     pub fn has_ready(&self, tp: &str, now: u64) -> bool {

@@ -9,10 +9,13 @@ mod branches;
 mod change;
 mod consumers;
 mod deliveries;
+mod holds;
 mod in_doubt;
 mod lanes;
+mod news;
 mod operations;
 mod requests;
+mod staging;
 #[cfg(test)]
 mod tests;
 mod transactions;
@@ -20,7 +23,7 @@ mod transactions;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use multitrans_protocol::syncpoint::{Contents, Error, RequestId, Xid};
+use multitrans_protocol::syncpoint::{Contents, Error, RequestId};
 use serde::{Deserialize, Serialize};
 
 use self::branches::Branch;
@@ -34,10 +37,13 @@ pub use self::requests::Waiter;
 use self::transactions::Transaction;
 use crate::catalog::Catalog;
 use crate::coordinator::{Coordinator, Decision};
-use crate::store::{Snapshot, Store, StoreError, Stored};
+use crate::store::{Sharing, Snapshot, Store, StoreError, Stored};
 
 /// How long a spent commit record waits for a write to ride along with.
 const ERASE_DELAY_MS: u64 = 1000;
+
+/// How often a shared store is asked for news, at the least.
+const POLL_MS: u64 = 100;
 
 /// Names a connection to the service.
 pub type SessionId = u64;
@@ -104,34 +110,23 @@ pub struct Engine {
     /// For each resource, the transactions there that only the operator can settle.
     strays: BTreeMap<String, BTreeMap<String, u64>>,
 
-    branches: BTreeMap<Xid, Branch>,
-    active_branches: HashMap<SessionId, Xid>,
+    /// By the text of their XIDs.
+    branches: BTreeMap<String, Branch>,
+    active_branches: HashMap<SessionId, String>,
+    is_shared: bool,
 }
 
 impl Engine {
     /// `now` is the time of day. [`Engine::now`] may start later, if the clock was set back.
     pub fn open(mut store: Box<dyn Store>, catalog: Arc<Catalog>, now: u64) -> Stored<Self> {
         let inventory = store.inventory()?;
-        let mut requests = Requests::new(
+        let is_shared = store.sharing().is_some();
+        let requests = Requests::new(
             store,
             &inventory,
             catalog.clone(),
             now.max(inventory.newest_ms),
         );
-        let (mut decisions, mut branches, mut incidents) =
-            (BTreeMap::new(), BTreeMap::new(), BTreeMap::new());
-        for (name, bytes) in inventory.notes {
-            let damaged =
-                |_| StoreError::Damaged(format!("the queue's record of {name} is damaged"));
-            match postcard::from_bytes::<Note>(&bytes).map_err(damaged)? {
-                Note::Decision(decision) => drop(decisions.insert(name, decision)),
-                Note::Incident(incident) => drop(incidents.insert(name, incident)),
-                Note::Branch(branch) => {
-                    branch.restore_holds(&mut requests);
-                    branches.insert(branch.xid.clone(), branch);
-                }
-            }
-        }
         let mut engine = Self {
             requests,
             deliveries: HashMap::new(),
@@ -139,19 +134,20 @@ impl Engine {
             leases: HashMap::new(),
             takers: HashMap::new(),
             coordinator: Coordinator::new(
-                &inventory.store_id,
+                inventory.store_ids,
                 inventory.run,
                 inventory.complete_runs,
-                decisions,
             ),
             transactions: HashMap::new(),
             spent: Vec::new(),
             scans: BTreeMap::new(),
-            incidents,
+            incidents: BTreeMap::new(),
             strays: BTreeMap::new(),
-            branches,
+            branches: BTreeMap::new(),
             active_branches: HashMap::new(),
+            is_shared,
         };
+        engine.absorb(inventory.news)?;
         engine.configure(catalog);
         Ok(engine)
     }
@@ -169,15 +165,23 @@ impl Engine {
         self.requests.now
     }
 
-    pub fn set_time(&mut self, now: u64) {
+    /// Call it before each other call. It may wait for another host's commit.
+    pub fn advance(&mut self, now: u64) -> Stored<()> {
         self.requests.now = now;
+        let news = self
+            .requests
+            .store
+            .sharing()
+            .map(Sharing::catch_up)
+            .transpose()?;
+        self.absorb(news.unwrap_or_default())
     }
 
     pub fn has_changes(&self) -> bool {
         self.requests.store.has_changes()
     }
 
-    pub fn snapshot(&self) -> Snapshot {
+    pub fn snapshot(&self) -> Option<Snapshot> {
         self.requests.store.snapshot()
     }
 
@@ -201,6 +205,11 @@ impl Engine {
 
     /// When [`Engine::commit`] next has something to do of its own accord.
     pub fn next_deadline(&self) -> Option<u64> {
+        let poll = self.is_shared.then(|| self.now() + POLL_MS);
+        self.next_work().into_iter().chain(poll).min()
+    }
+
+    fn next_work(&self) -> Option<u64> {
         let single = [
             self.requests.lanes.next_due(self.now()),
             self.requests.next_expiry(),

@@ -4,8 +4,9 @@ use multitrans_protocol::syncpoint::{
     Contents, Error, ErrorKind, Filter, Owner, Receipt, RequestId, RequestInfo, RequestState, Scope,
 };
 
-use super::change::{Change, Work};
-use super::requests::{Holder, Put, Requests, Waiter};
+use super::change::Change;
+use super::requests::{Requests, Waiter};
+use super::staging::{Put, Unit};
 use super::{Engine, Outcome, SessionId};
 use crate::host::Caller;
 
@@ -14,12 +15,6 @@ use crate::host::Caller;
 pub enum Sweep {
     Retry,
     Purge,
-}
-
-/// A transaction or branch, while an operation adds to it.
-pub struct Unit<'a> {
-    pub work: &'a mut Work,
-    pub holder: &'a Holder,
 }
 
 /// Also the answer for another user's request, whose existence is nobody else's business.
@@ -31,16 +26,6 @@ fn not_found(id: RequestId) -> Error {
 
 fn may_see(caller: &Caller, info: &RequestInfo) -> bool {
     caller.operator || caller.owner == info.owner
-}
-
-impl Requests {
-    /// Applies a change now, or stages it in `unit`.
-    pub fn enact(&mut self, unit: Option<Unit<'_>>, change: Change) -> Outcome<()> {
-        match unit {
-            Some(unit) => self.stage(unit.work, unit.holder, change),
-            None => Ok(self.apply(change)?),
-        }
-    }
 }
 
 impl Engine {
@@ -101,8 +86,8 @@ impl Engine {
             .read(id)?
             .filter(|record| may_see(caller, &record.info));
         let record = record.ok_or_else(|| not_found(id))?;
-        requests.require_free(id)?;
-        let info = record.info.clone();
+        requests.holds.require_free(id)?;
+        let info = &record.info;
         if info.state != RequestState::Waiting {
             let message = format!(
                 "request {id} is {}; only a waiting one can be cancelled",
@@ -110,9 +95,7 @@ impl Engine {
             );
             return Err(ErrorKind::WrongState.because(message).into());
         }
-        requests.enact(unit, Change::of(record).cancelled())?;
-        requests.lanes.withdraw(&info);
-        Ok(())
+        requests.enact(unit, Change::of(record).cancelled())
     }
 
     /// A request and its reply. If it has not ended, `waiter` hears when it does.
@@ -130,7 +113,7 @@ impl Engine {
             .outcome(id)?
             .filter(|outcome| outcome.info.owner == *owner);
         let mut outcome = outcome.ok_or_else(|| not_found(id))?;
-        self.requests.describe(&mut outcome.info);
+        self.requests.holds.describe(&mut outcome.info);
         if !outcome.info.state.is_final() {
             outcome.bytes = None;
             if let Some(waiter) = waiter {
@@ -148,7 +131,7 @@ impl Engine {
             .read(id)?
             .filter(|record| may_see(caller, &record.info));
         let mut record = record.ok_or_else(|| not_found(id))?;
-        self.requests.describe(&mut record.info);
+        self.requests.holds.describe(&mut record.info);
         Ok(Contents {
             info: record.info,
             bytes: record.data,
@@ -191,7 +174,7 @@ impl Engine {
         };
         if let Some(id) = filter.id {
             let info = page.first().ok_or_else(|| not_found(id))?;
-            self.requests.require_free(id)?;
+            self.requests.holds.require_free(id)?;
             if !fits(info) {
                 let rule = match sweep {
                     Sweep::Retry => "only a dead one can be retried",
@@ -209,10 +192,7 @@ impl Engine {
                     let change = Change::of(self.requests.read(info.id)?).revived(self.now());
                     self.requests.apply(change)?;
                 }
-                Sweep::Purge => {
-                    self.requests.lanes.withdraw(info);
-                    self.requests.remove(info.id)?;
-                }
+                Sweep::Purge => self.requests.remove(info.id)?,
             }
         }
         Ok((page.len() as u64, next))

@@ -1,46 +1,29 @@
 //! The stored requests, with who holds them, who waits for them and what each user has stored.
 
 use std::collections::HashMap;
-use std::fmt;
 use std::sync::Arc;
 use std::sync::mpsc::SyncSender;
 
-use multitrans_protocol::syncpoint::{
-    Contents, ErrorKind, Filter, MAX_KEY, Owner, RequestId, RequestInfo, RequestState,
-};
-use serde::{Deserialize, Serialize};
+use multitrans_protocol::syncpoint::{Contents, Filter, RequestId, RequestInfo, RequestState};
 
-use super::change::{Change, Work};
+use super::change::Change;
+use super::holds::Holds;
 use super::lanes::Lanes;
-use super::{Effect, Outcome, SessionId};
+use super::{Effect, SessionId};
 use crate::catalog::{Catalog, millis};
-use crate::store::{Inventory, Record, Store, StoreError, Stored};
+use crate::store::{Hold, Holder, Inventory, News, Record, Store, StoreError, Stored};
 
-/// Ids are reserved on disk in blocks, so a restart leaves a gap.
-const ID_BLOCK: u64 = 1000;
-/// What the open transactions and branches of one user may hold, in bytes.
-const MAX_STAGED_BYTES: u64 = 256 << 20;
 const EXPIRY_BATCH: usize = 500;
 const EXPIRY_GAP_MS: u64 = 1000;
 
-/// Who has a request, so that nobody else can.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Holder {
-    Delivery,
-    /// Reads as a noun phrase, such as "XA branch 1:a:b of appserver".
-    Named(Arc<str>),
-}
-
-impl fmt::Display for Holder {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Delivery => formatter.write_str("a delivery in progress"),
-            Self::Named(name) => formatter.write_str(name),
-        }
-    }
-}
-
 pub type Waiter = SyncSender<Option<Contents>>;
+
+/// One user's bytes.
+#[derive(Clone, Copy, Default)]
+pub struct Usage {
+    pub stored: u64,
+    pub staged: u64,
+}
 
 pub struct Requests {
     pub store: Box<dyn Store>,
@@ -48,21 +31,12 @@ pub struct Requests {
     pub now: u64,
     pub effects: Vec<Effect>,
     pub lanes: Lanes,
-    held: HashMap<RequestId, Holder>,
-    /// The keys of puts that have not committed, by TP, uid and key.
-    staged_keys: HashMap<(String, u32, String), (RequestId, u64)>,
-    staged_bytes: HashMap<u32, u64>,
-    usage: HashMap<u32, u64>,
+    pub holds: Holds,
+    pub free_ids: std::ops::Range<RequestId>,
+    usage: HashMap<u32, Usage>,
     waiters: HashMap<RequestId, Vec<(SessionId, Waiter)>>,
-    free_ids: std::ops::Range<RequestId>,
     /// No later than when the oldest request that can expire ended.
     oldest_end: Option<u64>,
-}
-
-/// What a put comes to.
-pub enum Put {
-    New(Box<Change>),
-    Repeated(RequestId),
 }
 
 impl Requests {
@@ -82,104 +56,31 @@ impl Requests {
             now,
             effects: Vec::new(),
             lanes,
-            held: HashMap::new(),
-            staged_keys: HashMap::new(),
-            staged_bytes: HashMap::new(),
-            usage: inventory.usage.iter().copied().collect(),
-            waiters: HashMap::new(),
+            holds: Holds::default(),
             free_ids: 0..0,
+            usage: inventory
+                .usage
+                .iter()
+                .map(|&(uid, stored)| (uid, Usage { stored, staged: 0 }))
+                .collect(),
+            waiters: HashMap::new(),
             oldest_end: Some(0),
         }
     }
 
-    /// Plans a put, for the holder `by` if it is part of a transaction.
-    pub fn plan_put(
-        &mut self,
-        owner: Owner,
-        tp: String,
-        key: Option<String>,
-        data: Vec<u8>,
-        by: Option<&Holder>,
-    ) -> Outcome<Put> {
-        // Only a keyed request is ever compared.
-        let digest = key
-            .as_ref()
-            .map_or(0, |_| twox_hash::XxHash64::oneshot(0, &data));
-        if let Some(key) = &key
-            && let Some(id) = self.earlier_put(&owner, &tp, key, digest, by)?
-        {
-            return Ok(Put::Repeated(id));
-        }
-        let charged = |totals: &HashMap<u32, u64>| totals.get(&owner.uid).copied().unwrap_or(0);
-        let (stored, limit) = (
-            charged(&self.usage) + charged(&self.staged_bytes),
-            self.catalog.queue.max_bytes_per_user,
-        );
-        if stored + data.len() as u64 > limit {
-            return Err(ErrorKind::Limit.because(format!(
-                "{} has {stored} bytes in the queue, and max_bytes_per_user is {limit}; remove old \
-                 results with `multitrans queue purge --state done`, or raise the limit",
-                owner.name
-            )).into());
-        }
-        if self.free_ids.is_empty() {
-            let first = self.store.reserve_ids(ID_BLOCK)?;
-            self.free_ids = first..first + ID_BLOCK;
-        }
-        let info = RequestInfo {
-            id: self.free_ids.next().expect("just reserved"),
-            tp,
-            owner,
-            key,
-            state: RequestState::Waiting,
-            failures: 0,
-            submitted_ms: self.now,
-            due_ms: self.now,
-            error: None,
-            holder: None,
-        };
-        let after = Record {
-            info,
-            digest,
-            data: Some(data),
-            reply: None,
-        };
-        Ok(Put::New(Box::new(Change { replaces: 0, after })))
+    pub fn usage(&self, uid: u32) -> Usage {
+        self.usage.get(&uid).copied().unwrap_or_default()
     }
 
-    fn earlier_put(
-        &mut self,
-        owner: &Owner,
-        tp: &str,
-        key: &str,
-        digest: u64,
-        by: Option<&Holder>,
-    ) -> Outcome<Option<RequestId>> {
-        if !(1..=MAX_KEY).contains(&key.len()) {
-            return Err(ErrorKind::Invalid
-                .because(format!("a key has 1 to {MAX_KEY} bytes"))
-                .into());
+    pub fn usage_mut(&mut self, uid: u32) -> &mut Usage {
+        self.usage.entry(uid).or_default()
+    }
+
+    /// Tells the other hosts, if the store is shared.
+    pub fn announce(&mut self, news: impl FnOnce() -> News) {
+        if let Some(sharing) = self.store.sharing() {
+            sharing.announce(news());
         }
-        let (id, same) = if let Some(&(id, staged)) =
-            self.staged_keys.get(&(tp.into(), owner.uid, key.into()))
-        {
-            if self.held.get(&id) != by {
-                self.require_free(id)?;
-            }
-            (id, staged == digest)
-        } else if let Some(id) = self.store.find_key(tp, owner.uid, key)? {
-            let earlier = self.read(id)?;
-            (id, earlier.digest == digest && earlier.info.owner == *owner)
-        } else {
-            return Ok(None);
-        };
-        if !same {
-            let message = format!(
-                "request {id} has this key and other data; give each request a key of its own"
-            );
-            return Err(ErrorKind::Invalid.because(message).into());
-        }
-        Ok(Some(id))
     }
 
     /// Reads a request that the engine knows to be there.
@@ -189,63 +90,63 @@ impl Requests {
         self.store.read(id)?.ok_or_else(lost)
     }
 
-    /// Shows a held request as held.
-    pub fn describe(&self, info: &mut RequestInfo) {
-        if let Some(holder) = self.held.get(&info.id) {
-            (info.state, info.holder) = (RequestState::Held, Some(holder.to_string()));
-        }
-    }
-
     pub fn page(
         &mut self,
         filter: &Filter,
         after: RequestId,
     ) -> Stored<(Vec<RequestInfo>, Option<RequestId>)> {
-        let stored = filter.state.map(|state| {
-            if state == RequestState::Held {
-                RequestState::Waiting
-            } else {
-                state
-            }
-        });
-        let (mut page, next) = self.store.page(
-            &Filter {
-                state: stored,
-                ..filter.clone()
-            },
-            after,
-        )?;
-        page.iter_mut().for_each(|info| self.describe(info));
+        let mut stored = filter.clone();
+        if filter.state == Some(RequestState::Held) {
+            stored.state = Some(RequestState::Waiting);
+        }
+        let (mut page, next) = self.store.page(&stored, after)?;
+        page.iter_mut().for_each(|info| self.holds.describe(info));
         page.retain(|info| filter.state.is_none_or(|state| state == info.state));
         Ok((page, next))
     }
 
-    pub fn require_free(&self, id: RequestId) -> Outcome<()> {
-        match self.held.get(&id) {
-            Some(holder) => Err(ErrorKind::Held
-                .because(format!("request {id} is held by {holder}"))
-                .into()),
-            None => Ok(()),
-        }
-    }
-
     pub fn refill(&mut self) -> Stored<()> {
         self.lanes
-            .refill(&mut *self.store, |id| self.held.contains_key(&id))
+            .refill(&mut *self.store, |id| self.holds.contains(id))
+    }
+
+    pub fn hold(&mut self, id: RequestId, hold: Hold) {
+        self.announce(|| News::Held(id, hold.clone()));
+        self.holds.insert(id, hold);
     }
 
     /// Holds and returns the request whose turn it is. See [`Lanes::next`].
+    ///
+    /// A place in a lane is only a hint: its request may since have been taken, changed or removed.
     pub fn claim(
         &mut self,
-        holder: Holder,
+        holder: &Holder,
         shells: impl Fn(&str) -> u32,
     ) -> Stored<Option<Record>> {
-        self.refill()?;
-        let Some(id) = self.lanes.next(self.now, shells) else {
-            return Ok(None);
-        };
-        self.held.insert(id, holder);
-        self.read(id).map(Some)
+        loop {
+            self.refill()?;
+            let is_held = |id| self.holds.contains(id);
+            let Some((due, id)) = self.lanes.next(self.now, &shells, is_held) else {
+                // Dropping held requests may have emptied a front that has more behind it.
+                if self.lanes.needs_refill() {
+                    continue;
+                }
+                return Ok(None);
+            };
+            let still_waits = |record: &Record| {
+                (record.info.state, record.info.due_ms) == (RequestState::Waiting, due)
+            };
+            if let Some(record) = self.store.read(id)?.filter(still_waits) {
+                self.hold(
+                    id,
+                    Hold {
+                        holder: holder.clone(),
+                        key: None,
+                    },
+                );
+                return Ok(Some(record));
+            }
+        }
     }
 
     /// Writes a change, and leaves the request held.
@@ -253,58 +154,94 @@ impl Requests {
         let record = &mut change.after;
         if record.info.state.is_final() {
             record.info.due_ms = self.now;
-            self.oldest_end = self.oldest_end.or(Some(self.now));
         }
-        let usage = self.usage.entry(record.info.owner.uid).or_default();
-        *usage = (*usage + record.footprint()).saturating_sub(change.replaces);
+        self.charge(
+            record.info.owner.uid,
+            record.footprint().cast_signed() - change.replaces.cast_signed(),
+        );
         self.store.write(record)
     }
 
     /// Writes a change, and frees the request.
     pub fn apply(&mut self, mut change: Change) -> Stored<()> {
         self.write(&mut change)?;
-        self.free(Contents {
-            info: change.after.info,
-            bytes: change.after.reply,
-        });
+        let Record { info, reply, .. } = change.after;
+        if info.state == RequestState::Dead {
+            tracing::warn!(id = info.id, tp = info.tp, user = info.owner.name, reason = ?info.error, "a durable request is dead");
+        }
+        self.announce(|| News::Changed(info.clone()));
+        self.free(Contents { info, bytes: reply });
         Ok(())
     }
 
     /// Frees a request as it is stored.
     pub fn release(&mut self, id: RequestId) -> Stored<()> {
+        self.announce(|| News::Released(id));
+        self.free_as_stored(id)
+    }
+
+    /// Deletes a free request.
+    pub fn remove(&mut self, id: RequestId) -> Stored<()> {
+        if let Some((uid, footprint)) = self.store.remove(id)? {
+            self.charge(uid, -footprint.cast_signed());
+        }
+        self.announce(|| News::Released(id));
+        self.wake(id, None);
+        Ok(())
+    }
+
+    /// Follows what another host did to a request.
+    pub fn follow_change(&mut self, info: RequestInfo) -> Stored<()> {
+        if self.waiters.contains_key(&info.id) {
+            return self.free_as_stored(info.id);
+        }
+        self.free(Contents { info, bytes: None });
+        Ok(())
+    }
+
+    pub fn follow_release(&mut self, id: RequestId) -> Stored<()> {
+        if self.holds.contains(id) || self.waiters.contains_key(&id) {
+            self.free_as_stored(id)
+        } else {
+            Ok(())
+        }
+    }
+
+    pub fn follow_charge(&mut self, uid: u32, bytes: i64) {
+        let usage = self.usage_mut(uid);
+        usage.stored = usage.stored.saturating_add_signed(bytes);
+    }
+
+    fn charge(&mut self, uid: u32, bytes: i64) {
+        self.announce(|| News::Charged(uid, bytes));
+        self.follow_charge(uid, bytes);
+    }
+
+    fn free_as_stored(&mut self, id: RequestId) -> Stored<()> {
         match self.store.outcome(id)? {
             Some(outcome) => self.free(outcome),
-            None => drop(self.held.remove(&id)),
+            None => {
+                self.holds.remove(id);
+                self.wake(id, None);
+            }
         }
         Ok(())
     }
 
     fn free(&mut self, outcome: Contents) {
         let info = &outcome.info;
-        self.held.remove(&info.id);
+        self.holds.remove(info.id);
         if info.state == RequestState::Waiting {
             return self.lanes.offer(info);
         }
-        if info.state == RequestState::Dead {
-            let (id, tp, user, reason) = (info.id, &info.tp, &info.owner.name, &info.error);
-            tracing::warn!(id, tp, user, ?reason, "a durable request is dead");
-        }
-        for (_, waiter) in self.waiters.remove(&info.id).into_iter().flatten() {
-            self.effects
-                .push(Effect::Wake(waiter, Some(outcome.clone())));
-        }
+        self.oldest_end = self.oldest_end.or(Some(info.due_ms));
+        self.wake(info.id, Some(&outcome));
     }
 
-    /// Deletes a free request.
-    pub fn remove(&mut self, id: RequestId) -> Stored<()> {
-        if let Some((uid, footprint)) = self.store.remove(id)? {
-            let usage = self.usage.entry(uid).or_default();
-            *usage = usage.saturating_sub(footprint);
-        }
+    fn wake(&mut self, id: RequestId, ended: Option<&Contents>) {
         let waiters = self.waiters.remove(&id).into_iter().flatten();
         self.effects
-            .extend(waiters.map(|(_, waiter)| Effect::Wake(waiter, None)));
-        Ok(())
+            .extend(waiters.map(|(_, waiter)| Effect::Wake(waiter, ended.cloned())));
     }
 
     pub fn add_waiter(&mut self, id: RequestId, session: SessionId, waiter: Waiter) {
@@ -320,67 +257,6 @@ impl Requests {
         }
     }
 
-    /// Adds a change to `work`, in the place of any earlier one of the same request.
-    pub fn stage(&mut self, work: &mut Work, holder: &Holder, change: Change) -> Outcome<()> {
-        let (record, most) = (&change.after, self.catalog.queue.max_branch_operations);
-        if work.operations >= most {
-            let message = format!(
-                "{holder} has its {most} operations; commit it, or raise max_branch_operations"
-            );
-            return Err(ErrorKind::Limit.because(message).into());
-        }
-        if self.staged_bytes.get(&record.info.owner.uid).unwrap_or(&0) + record.footprint()
-            > MAX_STAGED_BYTES
-        {
-            let message = format!(
-                "the open transactions for {} hold {} MiB; end some first",
-                record.info.owner.name,
-                MAX_STAGED_BYTES >> 20
-            );
-            return Err(ErrorKind::Limit.because(message).into());
-        }
-        work.operations += 1;
-        if let Some(earlier) = work.changes.get(&record.info.id) {
-            self.unstage(earlier);
-        }
-        self.restage(holder, &change);
-        work.changes.insert(record.info.id, change);
-        Ok(())
-    }
-
-    /// Holds the request and the key of a staged change.
-    pub fn restage(&mut self, holder: &Holder, change: &Change) {
-        let Record { info, digest, .. } = &change.after;
-        self.held.insert(info.id, holder.clone());
-        *self.staged_bytes.entry(info.owner.uid).or_default() += change.after.footprint();
-        if let Some(key) = staged_key(change) {
-            self.staged_keys.insert(key, (info.id, *digest));
-        }
-    }
-
-    fn unstage(&mut self, change: &Change) {
-        *self
-            .staged_bytes
-            .entry(change.after.info.owner.uid)
-            .or_default() -= change.after.footprint();
-        if let Some(key) = staged_key(change) {
-            self.staged_keys.remove(&key);
-        }
-    }
-
-    /// Commits or discards `work`, and frees all that it held.
-    pub fn conclude(&mut self, work: Work, commit: bool) -> Stored<()> {
-        for (id, change) in work.changes {
-            self.unstage(&change);
-            if commit {
-                self.apply(change)?
-            } else {
-                self.release(id)?
-            }
-        }
-        Ok(())
-    }
-
     /// Deletes some of the results that are past their time.
     pub fn expire(&mut self) -> Stored<()> {
         if self.next_expiry().is_none_or(|at| at > self.now) {
@@ -392,7 +268,7 @@ impl Requests {
         let ended = self.store.ended(EXPIRY_BATCH)?;
         self.oldest_end = ended.get(EXPIRY_BATCH - 1).map(|(at, _)| *at);
         for (at, id) in ended.into_iter().rev() {
-            if at > cut_off || self.held.contains_key(&id) {
+            if at > cut_off || self.holds.contains(id) {
                 self.oldest_end = Some(at.max(cut_off));
             } else {
                 self.remove(id)?;
@@ -405,10 +281,4 @@ impl Requests {
         self.oldest_end
             .map(|at| at + millis(self.catalog.queue.keep_results) + EXPIRY_GAP_MS)
     }
-}
-
-fn staged_key(change: &Change) -> Option<(String, u32, String)> {
-    let info = &change.after.info;
-    let key = info.key.clone().filter(|_| change.replaces == 0)?;
-    Some((info.tp.clone(), info.owner.uid, key))
 }

@@ -8,12 +8,11 @@ use multitrans_protocol::syncpoint::commit::Report;
 use multitrans_protocol::syncpoint::{Answer, Error, ErrorKind, PreparedBranch};
 
 use super::change::Work;
-use super::operations::Unit;
-use super::requests::Holder;
+use super::staging::Unit;
 use super::{Engine, Note, Outcome, SessionId, write_note};
 use crate::catalog::millis;
 use crate::coordinator::Decision;
-use crate::store::Stored;
+use crate::store::{Holder, Stored};
 
 /// The longest name that a resource may give its server, in bytes.
 const MAX_SERVER_NAME: usize = 1024;
@@ -71,7 +70,7 @@ impl Engine {
         };
         let (name, timeout) = (self.coordinator.begin(), profile.transactions.timeout);
         let transaction = Transaction {
-            holder: Holder::Named(format!("transaction {name} of {}", profile.name).into()),
+            holder: format!("transaction {name} of {}", profile.name).into(),
             name: name.clone(),
             profile,
             deadline: self.now() + millis(timeout),

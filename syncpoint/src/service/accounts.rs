@@ -8,7 +8,6 @@ use multitrans_protocol::syncpoint::{Error, ErrorKind};
 
 use super::lock;
 
-const MAX_CONNECTIONS_PER_ACCOUNT: usize = 1024;
 /// Shells are not counted against this, so that callers can't keep transactions from starting.
 const MAX_CONNECTIONS: usize = 8192;
 /// Frames up to this size are not counted.
@@ -23,7 +22,6 @@ pub struct Accounts {
 
 #[derive(Clone, Default)]
 pub struct Account {
-    connections: Arc<AtomicUsize>,
     in_transit: Arc<AtomicUsize>,
 }
 
@@ -44,16 +42,16 @@ impl Drop for Share {
 }
 
 impl Accounts {
-    pub fn connect(&self, uid: u32, is_shell: bool) -> Result<(Account, [Share; 2]), Error> {
+    pub fn connect(&self, uid: u32, is_shell: bool) -> Result<(Account, Option<Share>), Error> {
         let account = lock(&self.by_uid).entry(uid).or_default().clone();
-        let own = Share::take(&account.connections, 1, MAX_CONNECTIONS_PER_ACCOUNT);
-        let overall = Share::take(&self.connections, usize::from(!is_shell), MAX_CONNECTIONS);
-        let shares = own.zip(overall).ok_or_else(|| {
+        let full = || {
             ErrorKind::Limit.because(format!(
-                "the queue takes {MAX_CONNECTIONS_PER_ACCOUNT} connections of one account and {MAX_CONNECTIONS} in all; close some"
+                "the queue has its {MAX_CONNECTIONS} connections; close some"
             ))
-        })?;
-        Ok((account, shares.into()))
+        };
+        let share = (!is_shell)
+            .then(|| Share::take(&self.connections, 1, MAX_CONNECTIONS).ok_or_else(full));
+        Ok((account, share.transpose()?))
     }
 }
 

@@ -3,27 +3,25 @@
 //! There is no writer thread. Whoever finds nobody queued behind them commits for the group, so a
 //! lone caller pays for no hand-over, and callers that arrive during a sync share the next.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex, OnceLock};
 use std::time::{Duration, Instant, SystemTime};
 
 use multitrans_protocol::syncpoint::{Error, ErrorKind};
 
-use super::lock;
+use super::{UNPOISONED, lock};
 use crate::catalog::{Catalog, millis};
 use crate::engine::{Effect, Engine, Outcome, Trouble};
-use crate::store::{Store, StoreError, Stored};
+use crate::store::{Location, StoreError};
 
 /// The most calls that share one sync.
 const LARGEST_GROUP: usize = 256;
 const REOPEN_DELAY: Duration = Duration::from_secs(1);
 
-pub type Opener = Box<dyn Fn() -> Stored<Box<dyn Store>> + Send + Sync>;
 type Synced = Arc<OnceLock<Result<(), Error>>>;
 
 pub struct GroupCommit {
-    open_store: Opener,
+    pub location: Location,
     catalog: Mutex<Arc<Catalog>>,
     state: Mutex<State>,
     queued: AtomicUsize,
@@ -62,9 +60,9 @@ impl<T> Pending<T> {
 }
 
 impl GroupCommit {
-    pub fn new(open_store: Opener, catalog: Arc<Catalog>) -> Self {
+    pub fn new(location: Location, catalog: Arc<Catalog>) -> Self {
         Self {
-            open_store,
+            location,
             catalog: Mutex::new(catalog),
             state: Mutex::default(),
             queued: AtomicUsize::new(0),
@@ -110,7 +108,7 @@ impl GroupCommit {
             return (pending, Vec::new());
         }
         let Running { engine, origin } = state.running.as_mut().expect("checked above");
-        match guarded(|| engine.commit()).flatten() {
+        match engine.commit() {
             Ok(effects) => {
                 if let Some(deadline) = engine.next_deadline() {
                     self.wake_by(
@@ -144,7 +142,7 @@ impl GroupCommit {
             (alarm, _) = self
                 .alarm_moved
                 .wait_timeout(alarm, left)
-                .unwrap_or_else(|poisoned| poisoned.into_inner());
+                .expect(UNPOISONED);
         }
     }
 
@@ -162,12 +160,15 @@ impl GroupCommit {
         call: impl FnOnce(&mut Engine) -> Outcome<T>,
     ) -> Result<T, Error> {
         let Running { engine, origin } = self.running(state)?;
-        engine.set_time(origin.1 + millis(origin.0.elapsed()));
-        match guarded(|| call(engine)) {
-            Ok(Ok(value)) => Ok(value),
-            Ok(Err(Trouble::Refused(refusal))) => Err(refusal),
-            Ok(Err(Trouble::Store(error))) | Err(error) => Err(self.stop(state, &error)),
+        let now = origin.1 + millis(origin.0.elapsed());
+        if let Err(error) = engine.advance(now) {
+            self.stop(state, &error);
+            return Err(ErrorKind::Unavailable.because(error.to_string()));
         }
+        call(engine).map_err(|trouble| match trouble {
+            Trouble::Refused(refusal) => refusal,
+            Trouble::Store(error) => self.stop(state, &error),
+        })
     }
 
     fn running<'a>(&self, state: &'a mut State) -> Result<&'a mut Running, Error> {
@@ -178,7 +179,11 @@ impl GroupCommit {
         if state.running.is_none() && may_open {
             let now = millis(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
             let started = Instant::now();
-            match (self.open_store)().and_then(|store| Engine::open(store, self.catalog(), now)) {
+            match self
+                .location
+                .open()
+                .and_then(|store| Engine::open(store, self.catalog(), now))
+            {
                 Ok(engine) => {
                     if state.stopped.take().is_some() {
                         tracing::info!("the queue's store is back");
@@ -225,10 +230,4 @@ impl GroupCommit {
         };
         unknown
     }
-}
-
-/// A bug in one call must not leave the others of its group waiting, or half of it committed.
-fn guarded<T>(call: impl FnOnce() -> T) -> Stored<T> {
-    catch_unwind(AssertUnwindSafe(call))
-        .map_err(|_| StoreError::Failed("an internal error occurred".into()))
 }

@@ -16,13 +16,13 @@ use multitrans_profiles::{Config, Profile};
 use multitrans_protocol::syncpoint::{Error, ErrorKind, Owner};
 
 use self::accounts::Accounts;
-use self::group_commit::{GroupCommit, Opener, Pending};
+use self::group_commit::{GroupCommit, Pending};
 use self::session::Session;
 use self::workers::Workers;
 use crate::catalog::Catalog;
 use crate::engine::{Effect, Engine, Job, Outcome};
 use crate::host::{Admitted, Delivered, Host, Peer};
-use crate::store::{self, SqliteStore};
+use crate::store::Location;
 
 /// The queue and the transaction manager of one scheduler.
 ///
@@ -42,17 +42,12 @@ struct Shared {
 }
 
 impl Service {
-    pub fn new<'a>(
-        host: impl Host,
-        config: &Config,
-        profiles: impl IntoIterator<Item = &'a Profile>,
-    ) -> Self {
-        let state_dir = config.state_dir.clone();
-        let open: Opener = Box::new(move || Ok(Box::new(SqliteStore::open(&state_dir)?)));
+    /// It knows no TP until [`Self::load`].
+    pub fn new(host: impl Host, config: &Config) -> Self {
         Self(Arc::new(Shared {
             host: Box::new(host),
             own_uid: rustix::process::geteuid().as_raw(),
-            core: GroupCommit::new(open, Arc::new(Catalog::new(config, profiles))),
+            core: GroupCommit::new(Location::of(config), Arc::default()),
             workers: Arc::default(),
             accounts: Accounts::default(),
             awake: AtomicBool::new(false),
@@ -61,21 +56,16 @@ impl Service {
         }))
     }
 
-    /// Takes up stored requests and recovery, if there can be any. Does not block.
-    pub fn start(&self, config: &Config) -> io::Result<()> {
-        if store::exists(&config.state_dir) || !config.resources.is_empty() {
-            self.wake()
-        } else {
-            Ok(())
-        }
-    }
-
-    /// Applies a changed configuration. Does not block.
-    pub fn reload<'a>(
+    /// Applies a configuration, and takes up stored requests and recovery if there can be any.
+    /// Does not block.
+    pub fn load<'a>(
         &self,
         config: &Config,
         profiles: impl IntoIterator<Item = &'a Profile>,
     ) -> io::Result<()> {
+        if Location::of(config) != self.0.core.location {
+            tracing::warn!("the queue keeps its store until the scheduler restarts");
+        }
         self.0
             .core
             .set_catalog(Arc::new(Catalog::new(config, profiles)));
@@ -88,13 +78,22 @@ impl Service {
                 })
             });
         }
-        self.start(config)
+        if self.0.core.location.exists() || !config.resources.is_empty() {
+            self.wake()?;
+        }
+        Ok(())
     }
 
     /// Serves an authenticated connection, in a thread of its own. Does not block.
-    pub fn accept(&self, stream: UnixStream, peer: Peer) -> io::Result<()> {
+    /// `seat` is dropped when the connection ends.
+    pub fn accept(
+        &self,
+        stream: UnixStream,
+        peer: Peer,
+        seat: impl Send + 'static,
+    ) -> io::Result<()> {
         self.wake()?;
-        Session::spawn(self.0.clone(), stream, peer)
+        Session::spawn(self.0.clone(), stream, peer, seat)
     }
 
     /// Starts no more deliveries. Does not block.
@@ -195,13 +194,19 @@ impl Shared {
             }
             Err(refusal) => Delivered::NotRun(refusal.message),
         };
+        let ending = match ending {
+            // Stopping cuts conversations short, and shuts new shells out of transactions.
+            Delivered::Failed(reason) if self.draining.load(Ordering::Relaxed) => {
+                Delivered::NotRun(reason)
+            }
+            other => other,
+        };
         self.tell(|engine| engine.conversation_ended(job.token, ending));
     }
 }
 
-/// Nothing under these locks is left half-changed by a panic.
+const UNPOISONED: &str = "a panic ends the scheduler";
+
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex
-        .lock()
-        .unwrap_or_else(|poisoned| poisoned.into_inner())
+    mutex.lock().expect(UNPOISONED)
 }

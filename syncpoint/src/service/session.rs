@@ -32,9 +32,14 @@ pub struct Session {
 }
 
 impl Session {
-    pub fn spawn(shared: Arc<Shared>, stream: UnixStream, peer: Peer) -> io::Result<()> {
+    pub fn spawn(
+        shared: Arc<Shared>,
+        stream: UnixStream,
+        peer: Peer,
+        seat: impl Send + 'static,
+    ) -> io::Result<()> {
         static SESSIONS: AtomicU64 = AtomicU64::new(0);
-        let (account, shares) = match shared.accounts.connect(peer.uid, peer.shell.is_some()) {
+        let (account, share) = match shared.accounts.connect(peer.uid, peer.shell.is_some()) {
             Ok(granted) => granted,
             Err(refusal) => return send(&stream, &Err(refusal)),
         };
@@ -55,7 +60,7 @@ impl Session {
                 session
                     .shared
                     .tell(|engine| engine.close_session(session.id));
-                drop(shares);
+                drop((seat, share));
             })?;
         Ok(())
     }
@@ -280,6 +285,9 @@ impl Session {
             ErrorKind::Unavailable.because(format!("the backup failed: {error}"))
         };
         let snapshot = self.shared.call(|engine| Ok(engine.snapshot()))?;
+        let snapshot = snapshot.ok_or_else(|| {
+            ErrorKind::Invalid.because("the store is in PostgreSQL; back it up with pg_dump")
+        })?;
         let one_at_a_time = lock(&self.shared.backup);
         let mut copy = snapshot().map_err(|error| failed(&error))?;
         drop(one_at_a_time);

@@ -5,7 +5,7 @@ use std::sync::{Arc, Condvar, Mutex};
 use std::thread;
 use std::time::Duration;
 
-use super::lock;
+use super::{UNPOISONED, lock};
 
 const LINGER: Duration = Duration::from_secs(10);
 
@@ -48,7 +48,7 @@ impl Workers {
             let waited = self
                 .arrival
                 .wait_timeout_while(backlog, LINGER, |backlog| backlog.tasks.is_empty());
-            let (mut backlog, _) = waited.unwrap_or_else(|poisoned| poisoned.into_inner());
+            let (mut backlog, _) = waited.expect(UNPOISONED);
             backlog.idle -= 1;
             let Some(task) = backlog.tasks.pop_front() else {
                 return;

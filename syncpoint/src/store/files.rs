@@ -1,4 +1,4 @@
-//! The files of the embedded store, and the marker that gives a lost or swapped one away.
+//! A store's place in the state directory, and the marker that gives a lost or swapped one away.
 //!
 //! Presumed abort reads "no record" as "roll back", so an empty or stale store in the place of the
 //! real one would undo committed work.
@@ -10,22 +10,31 @@ use std::path::{Path, PathBuf};
 
 use super::{StoreError, Stored};
 
-const DIRECTORY: &str = "queue";
-/// Outside the directory, so that it outlives the directory's loss or a missing mount.
-const MARKER: &str = "queue.last-run";
+/// The directory of the embedded store.
+pub const EMBEDDED: &str = "queue";
+/// That of a shared store, which holds nothing and serves as a lock.
+pub const SHARED: &str = "shared-queue";
 
-/// Whether a store was ever made under `state_dir`.
-pub fn exists(state_dir: &Path) -> bool {
-    state_dir.join(DIRECTORY).exists() || state_dir.join(MARKER).exists()
+/// The marker lies outside the directory, so that it outlives the directory's loss or a missing mount.
+fn marker_of(directory: &Path) -> PathBuf {
+    directory.with_extension("last-run")
+}
+
+/// Whether a store of this kind has been in use under `state_dir`.
+pub fn was_used(state_dir: &Path, kind: &str) -> bool {
+    let directory = state_dir.join(kind);
+    marker_of(&directory).exists()
+        || directory
+            .read_dir()
+            .is_ok_and(|mut entries| entries.next().is_some())
 }
 
 pub struct Files {
-    pub database: PathBuf,
-    marker: PathBuf,
+    pub directory: PathBuf,
     /// The run that the marker names.
     pub last_run: Option<String>,
-    /// Locked, against a second scheduler.
-    directory: File,
+    /// The directory, locked against a second scheduler.
+    lock: File,
 }
 
 impl From<io::Error> for StoreError {
@@ -35,59 +44,73 @@ impl From<io::Error> for StoreError {
 }
 
 impl Files {
-    pub fn lock(state_dir: &Path) -> Stored<Self> {
-        let (path, marker) = (state_dir.join(DIRECTORY), state_dir.join(MARKER));
+    pub fn lock(state_dir: &Path, kind: &str) -> Stored<Self> {
+        let directory = state_dir.join(kind);
         DirBuilder::new()
             .recursive(true)
             .mode(0o700)
-            .create(&path)?;
-        let directory = File::open(&path)?;
-        directory.try_lock().map_err(|error| match error {
+            .create(&directory)?;
+        let lock = File::open(&directory)?;
+        lock.try_lock().map_err(|error| match error {
             TryLockError::WouldBlock => StoreError::Failed(format!(
-                "another scheduler has {}; give each its own state_dir",
-                path.display()
+                "another scheduler has {}; stop it, or use another state_dir",
+                directory.display()
             )),
             TryLockError::Error(error) => error.into(),
         })?;
-        let last_run = match fs::read(&marker) {
-            Ok(bytes) => Some(String::from_utf8_lossy(&bytes).trim().to_owned()),
+        let last_run = match fs::read(marker_of(&directory)) {
+            Ok(bytes) => Some(
+                String::from_utf8_lossy(&bytes)
+                    .trim()
+                    .escape_default()
+                    .to_string(),
+            ),
             Err(error) if error.kind() == io::ErrorKind::NotFound => None,
             Err(error) => return Err(error.into()),
         };
-        let files = Self {
-            database: path.join("store.db"),
-            marker,
-            last_run,
+        Ok(Self {
             directory,
-        };
-        if files.last_run.is_some() {
-            // SQLite would make either anew, or drop the log beside an empty database.
-            for (part, least) in [(&files.database, 1), (&path.join("store.db-wal"), 0)] {
-                if !fs::metadata(part).is_ok_and(|metadata| metadata.len() >= least) {
-                    return Err(files.not_the_last(&format!("{} is missing", part.display())));
-                }
-            }
-        }
-        Ok(files)
+            last_run,
+            lock,
+        })
     }
 
     pub fn not_the_last(&self, sign: &str) -> StoreError {
         StoreError::Damaged(format!(
             "{sign}, so the queue's store is not the one that was last used. Bring that one back \
              or, to accept the loss, remove {}",
-            self.marker.display()
+            marker_of(&self.directory).display()
         ))
     }
 
     /// Call it once `run` is in the store.
     pub fn mark(&self, run: &str) -> Stored<()> {
-        self.directory.sync_all()?;
-        let state_dir = self.marker.parent().unwrap_or(Path::new("."));
-        let mut file = tempfile::NamedTempFile::new_in(state_dir)?;
+        self.lock.sync_all()?;
+        let mut file = tempfile::NamedTempFile::new_in(self.state_dir())?;
         writeln!(file, "{run}")?;
         file.as_file().sync_all()?;
-        file.persist(&self.marker)
+        file.persist(marker_of(&self.directory))
             .map_err(|failure| failure.error)?;
-        Ok(File::open(state_dir)?.sync_all()?)
+        Ok(File::open(self.state_dir())?.sync_all()?)
+    }
+
+    /// Sets the directory aside, and returns where it is now.
+    pub fn retire(&self) -> Stored<PathBuf> {
+        let aside = self.directory.with_extension("migrated");
+        fs::remove_file(marker_of(&self.directory))?;
+        fs::rename(&self.directory, &aside)?;
+        File::open(self.state_dir())?.sync_all()?;
+        Ok(aside)
+    }
+
+    fn state_dir(&self) -> &Path {
+        self.directory.parent().unwrap_or(Path::new("."))
+    }
+}
+
+/// Dropping the file alone would leave it locked while a child that we forked has yet to exec.
+impl Drop for Files {
+    fn drop(&mut self) {
+        let _ = self.lock.unlock();
     }
 }

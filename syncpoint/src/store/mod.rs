@@ -1,18 +1,27 @@
 //! Where requests and decisions are kept. A store holds rows, and knows none of the rules.
 
 mod files;
+mod location;
+mod postgres;
+mod shared;
 mod sqlite;
 #[cfg(test)]
 mod tests;
 
 use std::fs::File;
 
-use multitrans_protocol::syncpoint::{Contents, Filter, RequestId, RequestInfo};
+use multitrans_protocol::syncpoint::{Contents, Filter, RequestId, RequestInfo, RequestState};
 use serde::{Deserialize, Serialize};
 
-pub use files::exists;
-pub use sqlite::SqliteStore;
+pub use self::location::{Location, Migrated, migrate};
+pub use self::shared::{Hold, Holder, Key, News, Sharing};
 
+/// Covers the schemas, and the encoding of notes and news.
+const FORMAT: i64 = 1;
+/// How many rows one page of a listing looks at.
+const PAGE_ROWS: i64 = 2000;
+/// How far ids jump in a restored store, to pass all that the lost one gave out.
+const IDS_AFTER_LOSS: i64 = 1_000_000_000_000;
 /// What a request costs its owner beside its data and reply, in bytes.
 const ROW_OVERHEAD: u64 = 256;
 
@@ -62,8 +71,8 @@ pub type Position = (u64, RequestId);
 /// What the engine reads once, when the store is opened.
 #[derive(Debug, Default)]
 pub struct Inventory {
-    /// Random, and made with the store.
-    pub store_id: String,
+    /// Random. The first was made with the store, and the others came with imported ones.
+    pub store_ids: Vec<String>,
     /// Random, and made each time that the store is opened.
     pub run: String,
     /// The runs of which the store has every decision.
@@ -74,7 +83,8 @@ pub struct Inventory {
     pub newest_ms: u64,
     /// The footprints of each uid, added up.
     pub usage: Vec<(u32, u64)>,
-    pub notes: Vec<(String, Vec<u8>)>,
+    /// The notes, and the runs and holds of other hosts.
+    pub news: Vec<News>,
 }
 
 /// Makes a consistent copy, without holding up the store.
@@ -83,6 +93,9 @@ pub type Snapshot = Box<dyn FnOnce() -> Stored<File> + Send>;
 /// Changes gather in one transaction until `commit`. After any error the store must be dropped.
 pub trait Store: Send {
     fn inventory(&mut self) -> Stored<Inventory>;
+
+    /// Present if other hosts use the store too.
+    fn sharing(&mut self) -> Option<&mut dyn Sharing>;
 
     /// Returns the first of `count` ids that were never given out.
     fn reserve_ids(&mut self, count: u64) -> Stored<RequestId>;
@@ -112,12 +125,34 @@ pub trait Store: Send {
     /// The requests that can expire, oldest first, each with the time at which it ended.
     fn ended(&mut self, limit: usize) -> Stored<Vec<Position>>;
 
+    /// The id of the `PAGE_ROWS`th request above `after`.
+    fn page_end(&mut self, after: RequestId) -> Stored<Option<RequestId>>;
+
+    /// The requests from `first` to `last` that fit the filter's TP, owner and state, in order.
+    fn select(
+        &mut self,
+        filter: &Filter,
+        first: RequestId,
+        last: RequestId,
+    ) -> Stored<Vec<RequestInfo>>;
+
     /// Searches a bounded stretch of ids above `after`. Returns where to go on, if anywhere.
     fn page(
         &mut self,
         filter: &Filter,
         after: RequestId,
-    ) -> Stored<(Vec<RequestInfo>, Option<RequestId>)>;
+    ) -> Stored<(Vec<RequestInfo>, Option<RequestId>)> {
+        const LAST_ID: RequestId = i64::MAX as u64;
+        if let Some(id) = filter.id {
+            return Ok((self.select(filter, id, id)?, None));
+        }
+        let after = after.min(LAST_ID - 1);
+        let next = self.page_end(after)?;
+        Ok((
+            self.select(filter, after + 1, next.unwrap_or(LAST_ID))?,
+            next,
+        ))
+    }
 
     /// Sets or erases a small named value: a decision, a prepared branch or an incident.
     fn set_note(&mut self, name: &str, value: Option<&[u8]>) -> Stored<()>;
@@ -127,5 +162,36 @@ pub trait Store: Send {
     /// Returns once all changes are on disk.
     fn commit(&mut self) -> Stored<()>;
 
-    fn snapshot(&self) -> Snapshot;
+    /// `None` for a store that has tools of its own for this.
+    fn snapshot(&self) -> Option<Snapshot>;
+}
+
+/// The start of a query whose first ten columns make a [`RequestInfo`].
+macro_rules! select_info {
+    ($rest:literal) => {
+        concat!(
+            "SELECT id, tp, uid, owner, key, state, failures, submitted, due, error",
+            $rest
+        )
+    };
+}
+use select_info;
+
+fn state_named(name: &str) -> Option<RequestState> {
+    RequestState::ALL
+        .into_iter()
+        .find(|state| state.name() == name)
+}
+
+fn random_name() -> String {
+    format!("{:016x}", u64::from_ne_bytes(crate::random()))
+}
+
+fn check_format(store: impl std::fmt::Display, format: i64) -> Stored<()> {
+    if format != FORMAT {
+        return Err(StoreError::Damaged(format!(
+            "{store} has format {format}, and this version of multitrans reads format {FORMAT}"
+        )));
+    }
+    Ok(())
 }

@@ -1,7 +1,7 @@
 //! The embedded store: SQLite with a write-ahead log, synced at each commit.
 
 use std::fs::{self, File};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use multitrans_protocol::syncpoint::{
     Contents, Filter, Owner, RequestId, RequestInfo, RequestState,
@@ -10,27 +10,17 @@ use rusqlite::config::DbConfig;
 use rusqlite::types::Type;
 use rusqlite::{CachedStatement, Connection, ErrorCode, OptionalExtension, Params, Row, params};
 
-use super::files::Files;
-use super::{Inventory, Position, Record, Snapshot, Store, StoreError, Stored};
-
-/// Covers the schema and the encoding of notes.
-const FORMAT: i64 = 1;
-/// How many rows one page of a listing looks at.
-const PAGE_ROWS: i64 = 2000;
-
-macro_rules! select_info {
-    ($rest:literal) => {
-        concat!(
-            "SELECT id, tp, uid, owner, key, state, failures, submitted, due, error",
-            $rest
-        )
-    };
-}
+use super::files::{EMBEDDED, Files};
+use super::{
+    FORMAT, IDS_AFTER_LOSS, Inventory, News, PAGE_ROWS, Position, Record, Sharing, Snapshot, Store,
+    StoreError, Stored, check_format, random_name, select_info, state_named,
+};
 
 pub struct SqliteStore {
     // Closed before the files are unlocked.
     connection: Connection,
     files: Files,
+    database: PathBuf,
     run: String,
 }
 
@@ -48,12 +38,21 @@ impl From<rusqlite::Error> for StoreError {
 impl SqliteStore {
     /// Opens the store under `state_dir`, or makes one if there never was any.
     pub fn open(state_dir: &Path) -> Stored<Self> {
-        let files = Files::lock(state_dir)?;
-        let run = format!("{:016x}", u64::from_ne_bytes(crate::random()));
+        let files = Files::lock(state_dir, EMBEDDED)?;
+        let database = files.directory.join("store.db");
+        // SQLite would make either anew, or drop the log beside an empty database.
+        for (part, least) in [(&database, 1), (&database.with_extension("db-wal"), 0)] {
+            if files.last_run.is_some()
+                && !fs::metadata(part).is_ok_and(|metadata| metadata.len() >= least)
+            {
+                return Err(files.not_the_last(&format!("{} is missing", part.display())));
+            }
+        }
         let mut store = Self {
-            connection: connect(&files.database)?,
+            connection: connect(&database)?,
             files,
-            run,
+            database,
+            run: random_name(),
         };
         store.verify()?;
         store
@@ -73,13 +72,17 @@ impl SqliteStore {
         Ok(store)
     }
 
+    /// Sets the store aside, and returns where it is now.
+    pub fn retire(self) -> Stored<PathBuf> {
+        drop(self.connection);
+        self.files.retire()
+    }
+
     fn verify(&self) -> Stored<()> {
-        let path = self.files.database.display();
+        let path = self.database.display();
         let format: i64 = self.value("PRAGMA user_version")?;
-        if format != 0 && format != FORMAT {
-            return Err(StoreError::Damaged(format!(
-                "{path} has format {format}, and this version of multitrans reads format {FORMAT}"
-            )));
+        if format != 0 {
+            check_format(&path, format)?;
         }
         let finding: String = self.value("PRAGMA quick_check(1)")?;
         if finding != "ok" {
@@ -104,18 +107,21 @@ impl SqliteStore {
     fn begin_run(&mut self) -> Stored<()> {
         self.connection.execute_batch("BEGIN IMMEDIATE")?;
         if self.value::<i64>("PRAGMA user_version")? == 0 {
-            self.connection.execute_batch(include_str!("schema.sql"))?;
+            self.connection.execute_batch(include_str!("sqlite.sql"))?;
             self.connection
                 .pragma_update(None, "user_version", FORMAT)?;
-            let id = format!("{:016x}", u64::from_ne_bytes(crate::random()));
             self.connection
-                .execute("INSERT INTO store VALUES (?, 1)", [id])?;
-            tracing::info!(path = %self.files.database.display(), "made a new store for the queue");
+                .execute("INSERT INTO store VALUES (?, 1)", [random_name()])?;
+            tracing::info!(path = %self.database.display(), "made a new store for the queue");
         } else if self.files.last_run.is_none() {
-            // A copy may end in the middle of its last run. Ids jump past any that run gave out.
-            self.connection.execute_batch(
-                "DELETE FROM runs WHERE number = (SELECT max(number) FROM runs);
-                 UPDATE store SET next_request = next_request + 1000000000000",
+            // A copy may end in the middle of its last run.
+            self.connection.execute(
+                "DELETE FROM runs WHERE number = (SELECT max(number) FROM runs)",
+                [],
+            )?;
+            self.connection.execute(
+                "UPDATE store SET next_request = next_request + ?",
+                [IDS_AFTER_LOSS],
             )?;
             tracing::warn!("the queue's store is a restored copy; see `multitrans xa list`");
         }
@@ -176,14 +182,20 @@ impl Store for SqliteStore {
             Ok(())
         })?;
         Ok(Inventory {
-            store_id: self.value("SELECT id FROM store")?,
+            store_ids: vec![self.value("SELECT id FROM store")?],
             run: self.run.clone(),
             complete_runs: self.rows("SELECT id FROM runs", [], |row| row.get(0))?,
             lanes: self.rows(lanes, [], |row| row.try_into())?,
             newest_ms: self.value::<i64>(newest)?.cast_unsigned(),
             usage: usage.into_iter().collect(),
-            notes: self.rows("SELECT name, value FROM notes", [], |row| row.try_into())?,
+            news: self.rows("SELECT name, value FROM notes", [], |row| {
+                Ok(News::Note(row.get(0)?, row.get(1)?))
+            })?,
         })
+    }
+
+    fn sharing(&mut self) -> Option<&mut dyn Sharing> {
+        None
     }
 
     fn reserve_ids(&mut self, count: u64) -> Stored<RequestId> {
@@ -290,38 +302,36 @@ impl Store for SqliteStore {
         self.rows(sql, [limit as i64], position)
     }
 
-    fn page(
+    fn page_end(&mut self, after: RequestId) -> Stored<Option<RequestId>> {
+        let sql = "SELECT id FROM requests WHERE id > ? ORDER BY id LIMIT 1 OFFSET ?";
+        self.row(sql, [after.cast_signed(), PAGE_ROWS - 1], |row| {
+            unsigned(row, 0)
+        })
+    }
+
+    fn select(
         &mut self,
         filter: &Filter,
-        after: RequestId,
-    ) -> Stored<(Vec<RequestInfo>, Option<RequestId>)> {
-        let after = i64::try_from(after).unwrap_or(i64::MAX);
-        let (first, last, next) = match filter.id.map(u64::cast_signed) {
-            Some(id) => (id, id, None),
-            None => {
-                let sql = "SELECT id FROM requests WHERE id > ? ORDER BY id LIMIT 1 OFFSET ?";
-                let next = self.row(sql, [after, PAGE_ROWS - 1], |row| unsigned(row, 0))?;
-                (
-                    after.saturating_add(1),
-                    next.map_or(i64::MAX, u64::cast_signed),
-                    next,
-                )
-            }
-        };
+        first: RequestId,
+        last: RequestId,
+    ) -> Stored<Vec<RequestInfo>> {
         let sql = select_info!(
             " FROM requests NOT INDEXED WHERE id BETWEEN ?1 AND ?2
               AND (?3 IS NULL OR tp = ?3) AND (?4 IS NULL OR owner = ?4) AND (?5 IS NULL OR state = ?5)
               ORDER BY id"
         );
         let state = filter.state.map(RequestState::name);
-        Ok((
-            self.rows(
-                sql,
-                params![first, last, filter.tp, filter.owner, state],
-                info,
-            )?,
-            next,
-        ))
+        self.rows(
+            sql,
+            params![
+                first.cast_signed(),
+                last.cast_signed(),
+                filter.tp,
+                filter.owner,
+                state
+            ],
+            info,
+        )
     }
 
     fn set_note(&mut self, name: &str, value: Option<&[u8]>) -> Stored<()> {
@@ -347,9 +357,9 @@ impl Store for SqliteStore {
         Ok(())
     }
 
-    fn snapshot(&self) -> Snapshot {
-        let database = self.files.database.clone();
-        Box::new(move || {
+    fn snapshot(&self) -> Option<Snapshot> {
+        let database = self.database.clone();
+        Some(Box::new(move || {
             // One name, so that copies left by crashes can't pile up. The service runs one at a time.
             let copy = database.with_file_name("backup.tmp");
             File::create(&copy)?;
@@ -358,7 +368,7 @@ impl Store for SqliteStore {
             fs::remove_file(&copy)?;
             written?;
             Ok(file)
-        })
+        }))
     }
 }
 
@@ -381,10 +391,7 @@ fn position(row: &Row<'_>) -> rusqlite::Result<Position> {
 }
 
 fn info(row: &Row<'_>) -> rusqlite::Result<RequestInfo> {
-    let name = row.get_ref(5)?.as_str()?;
-    let state = RequestState::ALL
-        .into_iter()
-        .find(|state| state.name() == name);
+    let state = state_named(row.get_ref(5)?.as_str()?);
     Ok(RequestInfo {
         id: unsigned(row, 0)?,
         tp: row.get(1)?,

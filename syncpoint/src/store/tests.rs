@@ -6,7 +6,10 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use multitrans_protocol::syncpoint::{Filter, Owner, RequestId, RequestInfo, RequestState};
+use multitrans_test_databases::{Database, Postgres};
 
+use super::postgres::PostgresStore;
+use super::sqlite::SqliteStore;
 use super::*;
 
 fn record(id: RequestId, uid: u32, due_ms: u64) -> Record {
@@ -17,7 +20,7 @@ fn record(id: RequestId, uid: u32, due_ms: u64) -> Record {
             uid,
             name: format!("user{uid}"),
         },
-        key: Some(format!("key {id}")),
+        key: Some(format!("key\0{id}")),
         state: RequestState::Waiting,
         failures: 0,
         submitted_ms: due_ms,
@@ -52,6 +55,7 @@ fn contract(open: impl Fn() -> Box<dyn Store>) {
     assert!(store.has_changes());
     store.commit().unwrap();
     assert!(!store.has_changes());
+    store.sharing().map(|sharing| sharing.catch_up().unwrap());
     assert_eq!(
         store.remove(1).unwrap(),
         Some((7, record(1, 7, 0).footprint()))
@@ -61,9 +65,9 @@ fn contract(open: impl Fn() -> Box<dyn Store>) {
 
     let mut store = open();
     let mut second = store.inventory().unwrap();
-    assert_eq!(second.store_id, first.store_id);
+    assert_eq!(second.store_ids, first.store_ids);
     assert_eq!(second.complete_runs, [first.run, second.run]);
-    assert_eq!(second.notes, [("kept".to_owned(), b"1".to_vec())]);
+    assert_eq!(second.news, [News::Note("kept".into(), Some(b"1".into()))]);
     second.lanes.sort();
     assert_eq!(second.lanes, [("T".to_owned(), 7), ("T".to_owned(), 8)]);
     assert!(second.usage.contains(&(8, record(2, 8, 0).footprint())));
@@ -72,8 +76,8 @@ fn contract(open: impl Fn() -> Box<dyn Store>) {
     assert_eq!(store.read(3).unwrap().as_ref(), Some(&done));
     assert_eq!(store.outcome(3).unwrap().unwrap().bytes, Some(Vec::new()));
     assert_eq!(store.read(u64::MAX).unwrap(), None);
-    assert_eq!(store.find_key("T", 7, "key 3").unwrap(), Some(3));
-    assert_eq!(store.find_key("T", 8, "key 3").unwrap(), None);
+    assert_eq!(store.find_key("T", 7, "key\x003").unwrap(), Some(3));
+    assert_eq!(store.find_key("T", 8, "key\x003").unwrap(), None);
     assert_eq!(store.ended(9).unwrap(), [(99, 3)]);
     assert_eq!(
         store.waiting("T", 7, (0, 0), 2).unwrap(),
@@ -117,7 +121,7 @@ fn contract(open: impl Fn() -> Box<dyn Store>) {
     );
     assert_eq!(
         list(Filter {
-            tp: Some("U".into()),
+            tp: Some("T\0".into()),
             ..Filter::default()
         }),
         []
@@ -128,6 +132,12 @@ fn contract(open: impl Fn() -> Box<dyn Store>) {
 fn the_embedded_store_keeps_the_contract() {
     let directory = tempfile::tempdir().unwrap();
     contract(|| Box::new(SqliteStore::open(directory.path()).unwrap()));
+}
+
+#[test]
+fn the_shared_store_keeps_the_contract() {
+    let (directory, server) = (tempfile::tempdir().unwrap(), Postgres::start());
+    contract(|| Box::new(PostgresStore::open(directory.path(), &server.connection()).unwrap()));
 }
 
 /// A store with many pages in its database, and more in its log.
@@ -202,7 +212,7 @@ fn two_schedulers_never_share_a_store_or_its_id() {
         .map(|directory| SqliteStore::open(directory.path()).unwrap());
     let [one, other] = stores
         .each_mut()
-        .map(|store| store.inventory().unwrap().store_id);
+        .map(|store| store.inventory().unwrap().store_ids);
     assert_ne!(one, other);
     let refusal = SqliteStore::open(directories[0].path()).err().unwrap();
     assert!(
@@ -217,7 +227,10 @@ fn a_restored_backup_does_not_vouch_for_the_run_that_it_was_made_in() {
     let mut store = SqliteStore::open(original.path()).unwrap();
     let (before, mut copy) = (store.inventory().unwrap(), Vec::new());
     store.remove(1).unwrap();
-    store.snapshot()().unwrap().read_to_end(&mut copy).unwrap();
+    store.snapshot().unwrap()()
+        .unwrap()
+        .read_to_end(&mut copy)
+        .unwrap();
     let given_out_later = store.reserve_ids(1).unwrap();
     fs::create_dir(restored.path().join("queue")).unwrap();
     fs::write(restored.path().join("queue/store.db"), copy).unwrap();
@@ -225,8 +238,8 @@ fn a_restored_backup_does_not_vouch_for_the_run_that_it_was_made_in() {
     let mut store = SqliteStore::open(restored.path()).unwrap();
     let after = store.inventory().unwrap();
     assert_eq!(
-        (after.store_id, after.usage),
-        (before.store_id, before.usage)
+        (after.store_ids, after.usage),
+        (before.store_ids, before.usage)
     );
     assert!(after.complete_runs.contains(&before.complete_runs[0]));
     assert!(!after.complete_runs.contains(&before.run));

@@ -3,6 +3,7 @@
 mod accounting;
 mod calling;
 mod directory;
+mod durable;
 mod identity;
 mod lifecycle;
 mod mail;

@@ -34,7 +34,7 @@ fn the_reply_reaches_its_owner_alone_and_then_expires() {
     }
     assert_eq!(rig.engine().inspect(&caller(1), id).unwrap().bytes, None);
     assert_eq!(rig.sleep() / 3_600_000, 24);
-    assert_eq!((rig.state(id), rig.engine().next_deadline()), (None, None));
+    assert_eq!((rig.state(id), rig.engine().next_work()), (None, None));
 }
 
 #[test]
@@ -193,3 +193,14 @@ fn a_full_user_is_refused_alone_until_they_make_room() {
     put(&mut rig, 1).unwrap();
     assert_eq!(rig.state(others), Some(RequestState::Waiting));
 }
+
+/// For the other store.
+pub const ALL: &[fn()] = &[
+    the_reply_reaches_its_owner_alone_and_then_expires,
+    failures_back_off_and_end_as_a_dead_letter_that_can_be_retried,
+    on_failure_commit_consumes_and_on_success_keep_keeps,
+    an_outage_counts_against_no_request_and_is_probed_by_one_at_a_time,
+    a_backlog_runs_in_order_and_holds_another_user_up_for_one_turn,
+    a_key_makes_a_put_harmless_until_its_result_is_gone,
+    a_full_user_is_refused_alone_until_they_make_room,
+];

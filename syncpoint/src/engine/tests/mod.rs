@@ -1,20 +1,28 @@
 //! The engine on a real store and a clock that the test moves.
 
 mod deliveries;
+mod hosts;
 mod random;
 mod transactions;
 mod xa;
 
+use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::fmt::Debug;
 use std::sync::Arc;
 
-use multitrans_profiles::{Config, ConnectRetry, Profile};
-use multitrans_protocol::syncpoint::{Contents, Error, Owner, RequestId, RequestState, Scope};
+use multitrans_profiles::{Config, ConnectRetry, Connection, Profile};
+use multitrans_protocol::syncpoint::{Contents, Error, Owner, RequestId, RequestState, Scope, Xid};
+use multitrans_test_databases::Postgres;
 
 use super::*;
 use crate::host::{Caller, Delivered};
-use crate::store::SqliteStore;
+use crate::store::Location;
+
+thread_local! {
+/// While it is set, each new rig has a shared store in a database of its own.
+static SERVER: RefCell<Option<Postgres>> = const { RefCell::new(None) };
+}
 
 /// Has the TP `T`, which is delivered to, and `C`, which `user1` consumes.
 struct Rig {
@@ -22,7 +30,7 @@ struct Rig {
     config: Config,
     profile: Arc<Profile>,
     jobs: VecDeque<Job>,
-    directory: tempfile::TempDir,
+    _directory: tempfile::TempDir,
 }
 
 fn user(uid: u32) -> Owner {
@@ -60,21 +68,31 @@ impl Rig {
             .transactions
             .resources
             .insert("db".into(), ConnectRetry::default());
-        adjust(&mut config, &mut profile);
         let directory = tempfile::tempdir().unwrap();
+        config.state_dir = directory.path().into();
+        config.queue.store = SERVER.with_borrow(|server| {
+            Some(Connection::Public(
+                server
+                    .as_ref()?
+                    .create_database(&format!("d{}", fastrand::u64(..))),
+            ))
+        });
+        adjust(&mut config, &mut profile);
         let mut rig = Self {
             engine: None,
             config,
             profile: profile.into(),
             jobs: VecDeque::new(),
-            directory,
+            _directory: directory,
         };
         rig.crash();
         rig
     }
 
     fn engine(&mut self) -> &mut Engine {
-        self.engine.as_mut().unwrap()
+        let engine = self.engine.as_mut().unwrap();
+        engine.advance(engine.now()).unwrap();
+        engine
     }
 
     /// Loses all that is not committed, and starts again.
@@ -90,8 +108,8 @@ impl Rig {
         };
         consumed.queue.consumers = vec!["user1".into()];
         let catalog = Catalog::new(&self.config, [&*self.profile, &consumed]);
-        let store = SqliteStore::open(self.directory.path()).unwrap();
-        self.engine = Some(Engine::open(Box::new(store), catalog.into(), now).unwrap());
+        let store = Location::of(&self.config).open().unwrap();
+        self.engine = Some(Engine::open(store, catalog.into(), now).unwrap());
     }
 
     fn commit(&mut self) {
@@ -110,8 +128,8 @@ impl Rig {
     /// Moves the clock to the next deadline, and returns how far that was.
     fn sleep(&mut self) -> u64 {
         self.commit();
-        let (now, deadline) = (self.engine().now(), self.engine().next_deadline().unwrap());
-        self.engine().set_time(deadline.max(now));
+        let (now, deadline) = (self.engine().now(), self.engine().next_work().unwrap());
+        self.engine().advance(deadline.max(now)).unwrap();
         self.commit();
         deadline.saturating_sub(now)
     }

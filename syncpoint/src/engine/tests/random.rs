@@ -84,69 +84,71 @@ fn step(
 
 #[test]
 fn no_acknowledged_request_is_lost_or_stuck() {
-    for seed in 0..12 {
-        let (mut rig, mut random) = (
-            Rig::new(|_, profile| profile.queue.max_attempts = 2),
-            fastrand::Rng::with_seed(seed),
-        );
-        let (mut acknowledged, mut unsynced) = (Vec::new(), Vec::new());
-        for _ in 0..400 {
-            match step(&mut rig, &mut random, &acknowledged) {
-                Ok(put) => unsynced.extend(put),
-                Err(trouble) => assert!(
-                    matches!(trouble, Trouble::Refused(_)),
-                    "seed {seed}: {trouble:?}"
-                ),
-            }
-            if random.u32(..100) == 0 {
-                rig.crash();
-                unsynced.clear();
-            } else if random.u32(..5) == 0 {
-                let later = rig.engine().now() + random.u64(..20_000);
-                rig.engine().set_time(later);
-                rig.commit();
-                acknowledged.append(&mut unsynced);
-            }
-        }
+    (0..12).for_each(run);
+}
 
-        (1..3).for_each(|session| rig.engine().close_session(session).unwrap());
-        let Ok(Answer::Xids(prepared)) = rig.xa(3, XaCall::Recover) else {
-            panic!("no list")
-        };
-        prepared
-            .iter()
-            .for_each(|xid| drop(rig.xa(3, xa::commit(xid)).unwrap()));
-        let later = rig.engine().now() + 3_600_000;
-        rig.engine().set_time(later);
-        rig.commit();
-        rig.engine().set_time(later + 3_600_000);
-        rig.commit();
-        while let Some(job) = rig.jobs.pop_front() {
-            rig.end(&job, Delivered::Replied(Vec::new()));
+pub fn run(seed: u64) {
+    let (mut rig, mut random) = (
+        Rig::new(|_, profile| profile.queue.max_attempts = 2),
+        fastrand::Rng::with_seed(seed),
+    );
+    let (mut acknowledged, mut unsynced) = (Vec::new(), Vec::new());
+    for _ in 0..400 {
+        match step(&mut rig, &mut random, &acknowledged) {
+            Ok(put) => unsynced.extend(put),
+            Err(trouble) => assert!(
+                matches!(trouble, Trouble::Refused(_)),
+                "seed {seed}: {trouble:?}"
+            ),
         }
-        while let Some(id) = rig.take(3, Scope::Alone) {
-            assert_eq!(
-                rig.engine().requests.read(id).unwrap().info.state,
-                RequestState::Waiting,
-                "seed {seed}"
-            );
-            rig.engine()
-                .answer_taken(3, Scope::Alone, id, Ok(Vec::new()))
-                .unwrap();
+        if random.u32(..100) == 0 {
+            rig.crash();
+            unsynced.clear();
+        } else if random.u32(..5) == 0 {
+            let later = rig.engine().now() + random.u64(..20_000);
+            rig.engine().advance(later).unwrap();
+            rig.commit();
+            acknowledged.append(&mut unsynced);
         }
-        let (all, _) = rig
-            .engine()
-            .list(&caller(0), &Filter::default(), 0)
-            .unwrap();
-        assert_eq!(
-            all.iter().find(|info| !info.state.is_final()),
-            None,
-            "seed {seed}"
-        );
-        let stored: BTreeSet<_> = all.iter().map(|info| info.id).collect();
-        assert!(
-            acknowledged.len() > 10 && acknowledged.iter().all(|id| stored.contains(id)),
-            "seed {seed}"
-        );
     }
+
+    (1..3).for_each(|session| rig.engine().close_session(session).unwrap());
+    let Ok(Answer::Xids(prepared)) = rig.xa(3, XaCall::Recover) else {
+        panic!("no list")
+    };
+    prepared
+        .iter()
+        .for_each(|xid| drop(rig.xa(3, xa::commit(xid)).unwrap()));
+    let later = rig.engine().now() + 3_600_000;
+    rig.engine().advance(later).unwrap();
+    rig.commit();
+    rig.engine().advance(later + 3_600_000).unwrap();
+    rig.commit();
+    while let Some(job) = rig.jobs.pop_front() {
+        rig.end(&job, Delivered::Replied(Vec::new()));
+    }
+    while let Some(id) = rig.take(3, Scope::Alone) {
+        assert_eq!(
+            rig.engine().requests.read(id).unwrap().info.state,
+            RequestState::Waiting,
+            "seed {seed}"
+        );
+        rig.engine()
+            .answer_taken(3, Scope::Alone, id, Ok(Vec::new()))
+            .unwrap();
+    }
+    let (all, _) = rig
+        .engine()
+        .list(&caller(0), &Filter::default(), 0)
+        .unwrap();
+    assert_eq!(
+        all.iter().find(|info| !info.state.is_final()),
+        None,
+        "seed {seed}"
+    );
+    let stored: BTreeSet<_> = all.iter().map(|info| info.id).collect();
+    assert!(
+        acknowledged.len() > 10 && acknowledged.iter().all(|id| stored.contains(id)),
+        "seed {seed}"
+    );
 }

@@ -4,11 +4,11 @@ use multitrans_protocol::syncpoint::{Answer, ErrorKind, PreparedBranch, Settleme
 use super::*;
 use crate::coordinator::Verdict;
 
-const SHELL: SessionId = 5;
+pub const SHELL: SessionId = 5;
 
 impl Rig {
     /// Returns the branch of the resource `db`.
-    fn begin(&mut self, tag: u128) -> Xid {
+    pub fn begin(&mut self, tag: u128) -> Xid {
         let profile = self.profile.clone();
         let Ok(Answer::Begun { transaction, .. }) = self.engine().begin(SHELL, profile, tag) else {
             panic!("no transaction");
@@ -16,7 +16,7 @@ impl Rig {
         Xid::new(1, transaction, "db").unwrap()
     }
 
-    fn decide(&mut self, reply: Option<&[u8]>) -> Outcome<()> {
+    pub fn decide(&mut self, reply: Option<&[u8]>) -> Outcome<()> {
         let branch = PreparedBranch {
             resource: "db".into(),
             server: "one".into(),
@@ -40,7 +40,7 @@ impl Rig {
             .id)
     }
 
-    fn verdict(&mut self, xid: &Xid) -> Verdict {
+    pub fn verdict(&mut self, xid: &Xid) -> Verdict {
         self.engine().verdicts("db", std::slice::from_ref(xid))[0]
     }
 }
@@ -189,16 +189,27 @@ fn notes_keep_their_encoding() {
     rig.prepare(1, &xid);
     rig.begin(0);
     rig.decide(None).unwrap();
-    let notes = rig.engine().requests.store.inventory().unwrap().notes;
-    let notes: Vec<_> = notes
-        .iter()
-        .map(|(_, bytes)| bytes.escape_ascii().to_string())
-        .collect();
+    let mut notes = Vec::new();
+    for news in rig.engine().requests.store.inventory().unwrap().news {
+        if let crate::store::News::Note(_, Some(bytes)) = news {
+            notes.push(bytes.escape_ascii().to_string());
+        }
+    }
     assert_eq!(
         notes,
         [
-            r"\x01\x02\x01g\x01b\x01\x05user1\x04\x80\xc2\xd7/\x01\x01\x00\x01\x01T\x01\x05user1\x00\x00\x00\x80\xc2\xd7/\x80\xc2\xd7/\x00\x00\x00\x01\x01d\x00\x01\x18XA branch 1:g:b of user1",
+            r"\x01\x02\x01g\x01b\x01\x05user1\x04\x80\xc2\xd7/\x01\x01\x00\x01\x01T\x01\x05user1\x00\x00\x00\x80\xc2\xd7/\x80\xc2\xd7/\x00\x00\x00\x01\x01d\x00\x18XA branch 1:g:b of user1",
             r"\x00\x80\xc2\xd7/\x01\x02db\x03one\x00"
         ]
     );
 }
+
+/// For the other store.
+pub const ALL: &[fn()] = &[
+    one_write_consumes_the_request_makes_the_puts_and_decides,
+    a_reply_ahead_of_the_commit_does_not_consume_the_request,
+    after_a_time_out_or_an_abend_the_commit_is_refused,
+    a_decision_stays_until_the_very_server_that_prepared_confirms,
+    a_vanished_branch_is_kept_on_record_until_it_is_forgotten,
+    notes_keep_their_encoding,
+];

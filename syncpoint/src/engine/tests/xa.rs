@@ -270,3 +270,11 @@ fn a_branch_that_is_settled_by_hand_says_so_until_it_is_forgotten() {
         );
     }
 }
+
+/// For the other store.
+pub const ALL: &[fn()] = &[
+    a_prepared_branch_holds_every_kind_of_work_across_a_restart,
+    a_session_follows_the_rules_of_xa,
+    an_unprepared_branch_lets_go_when_it_times_out_or_its_session_ends,
+    a_branch_that_is_settled_by_hand_says_so_until_it_is_forgotten,
+];

@@ -1,0 +1,53 @@
+//! beanstalkd, with its log synced at every write.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use crate::caller::Way;
+use crate::lab::{Account, Lab};
+use crate::load::Service;
+use crate::server::{Server, Session};
+
+pub struct Beanstalkd {
+    server: Server,
+    socket: PathBuf,
+}
+
+impl Beanstalkd {
+    pub fn start(lab: &Lab) -> Result<Self> {
+        lab.need("/usr/bin/beanstalkd", "beanstalkd")?;
+        let directory = lab.directory("beanstalkd")?;
+        let socket = directory.join("socket");
+        let mut command = Server::command(lab, "beanstalkd", Session::Callers);
+        command
+            .args(["-f0", "-l", &format!("unix:{}", socket.display()), "-b"])
+            .arg(directory);
+        let server = Server::start(lab, &mut command, || UnixStream::connect(&socket).is_ok())?;
+        fs::set_permissions(&socket, Permissions::from_mode(0o666))?;
+        Ok(Self { server, socket })
+    }
+}
+
+impl Service for Beanstalkd {
+    fn name(&self) -> String {
+        "beanstalkd `-f0`".into()
+    }
+
+    fn pids(&self) -> Vec<u32> {
+        vec![self.server.pid()]
+    }
+
+    fn way(&self, _caller: usize, _user: &Account) -> Way {
+        Way::Beanstalk {
+            socket: self.socket.clone(),
+        }
+    }
+
+    fn last_words(&self) -> String {
+        self.server.last_words()
+    }
+}

@@ -1,0 +1,193 @@
+//! Durable requests, from the put to the reply, with every step synced.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use multitrans_protocol::operator::{Command, Reloaded, UsageQuery, UsageRow};
+use multitrans_sdk::connection::operate;
+use multitrans_sdk::queue::{Queue, XaEnd, XaStart, Xid};
+
+use super::Row;
+use crate::caller::{USUAL_SIZE, Way};
+use crate::compare::{Bound, Finding, compare};
+use crate::lab::{self, Account, Lab};
+use crate::load::{Calls, Load, Service};
+use crate::ours::{Scheduler, TP, echo, working};
+use crate::peers::{Beanstalkd, Pgbench, Postgres};
+use crate::resources::{cores, memory};
+
+pub const ONE_CALLER: Row = Row {
+    name: "durable-one",
+    case: "Durable request, 1 caller",
+    run: |lab| against_beanstalkd(lab, &Load::new(lab, 1, 1)?, 1.0),
+};
+
+pub const SIXTEEN_CALLERS: Row = Row {
+    name: "durable",
+    case: "Durable request, 16 callers",
+    run: |lab| against_beanstalkd(lab, &Load::new(lab, 16, 4)?, 2.0),
+};
+
+pub const DATABASE: Row = Row {
+    name: "durable-database",
+    case: "Durable request into PostgreSQL, 16 callers",
+    run: into_postgres,
+};
+
+pub const BACKLOG: Row = Row {
+    name: "durable-backlog",
+    case: "Durable request, 16 callers, beside a backlog of a million",
+    run: beside_backlog,
+};
+
+const BACKLOG_SIZE: usize = 1_000_000;
+const PUTS_PER_BRANCH: usize = 250;
+
+fn through_queue(scheduler: Scheduler) -> Scheduler {
+    let way = Way::Durable {
+        socket: scheduler.socket().into(),
+        tp: TP.into(),
+    };
+    scheduler.called(way)
+}
+
+fn against_beanstalkd(lab: &Lab, load: &Load, target: f64) -> Result<Finding> {
+    let (peer, ours) = (
+        Beanstalkd::start(lab)?,
+        through_queue(Scheduler::echo(lab)?),
+    );
+    Ok(compare(lab, load.on(lab, &ours), load.on(lab, &peer))?.at_least(target))
+}
+
+/// The scheduler and its database, as one service.
+struct WithDatabase<'a>(Scheduler, &'a Postgres);
+
+impl Service for WithDatabase<'_> {
+    fn name(&self) -> String {
+        self.0.name()
+    }
+
+    fn pids(&self) -> Vec<u32> {
+        [self.0.pids(), vec![self.1.pid()]].concat()
+    }
+
+    fn way(&self, caller: usize, user: &Account) -> Way {
+        self.0.way(caller, user)
+    }
+
+    /// Each request is one row. pgbench's rows are all dots.
+    fn audit(&self, calls: &Calls) -> Result<()> {
+        let sql =
+            "SELECT count(*), count(DISTINCT body) FROM orders WHERE body NOT LIKE '............%'";
+        let (row, made) = (
+            self.1.client()?.query_one(sql, &[])?,
+            calls.values().sum::<u64>() as i64,
+        );
+        let rows: [i64; 2] = [row.get(0), row.get(1)];
+        ensure!(
+            rows == [made; 2],
+            "{made} requests left {rows:?} rows and distinct rows"
+        );
+        self.0.audit(calls)
+    }
+
+    fn last_words(&self) -> String {
+        self.0.last_words()
+    }
+}
+
+fn into_postgres(lab: &Lab) -> Result<Finding> {
+    let (load, postgres) = (Load::new(lab, 16, 4)?, Postgres::start(lab)?);
+    let settings = format!(
+        "[resource.orders]\nkind = \"postgresql\"\nconnection = {:?}\n",
+        postgres.connection
+    );
+    let profile = working(lab, "insert")? + "[transaction]\nresources = [\"orders\"]\n";
+    let ours = WithDatabase(
+        through_queue(Scheduler::start(lab, &settings, &[profile])?),
+        &postgres,
+    );
+    let peer = Pgbench {
+        lab,
+        postgres: &postgres,
+        clients: 16,
+    };
+    Ok(compare(lab, load.on(lab, &ours), peer)?.at_least(0.6))
+}
+
+fn beside_backlog(lab: &Lab) -> Result<Finding> {
+    let load = Load::new(lab, 16, 4)?;
+    let slow = echo(lab, "BACKLOG", "multi-trans");
+    let profiles = [
+        echo(lab, TP, "multi-trans"),
+        format!("{slow}[queue]\nconsumers = [\"nobody\"]\n"),
+    ];
+    let loaded = through_queue(Scheduler::start(
+        lab,
+        "[queue]\nxa_users = [\"root\"]\n",
+        &profiles,
+    )?);
+    thread::scope(|scope| {
+        let (loaded, fillers) = (&loaded, &load.users[..cores().min(4).next_power_of_two()]);
+        let share = BACKLOG_SIZE / fillers.len();
+        let fillers: Vec<_> = fillers
+            .iter()
+            .map(|user| scope.spawn(move || fill(loaded, user, share)))
+            .collect();
+        fillers
+            .into_iter()
+            .try_for_each(|filler| filler.join().expect("a filler panicked"))
+    })?;
+    let empty = through_queue(Scheduler::echo(lab)?).named("the same without it");
+    let comparison = compare(lab, load.on(lab, &loaded), load.on(lab, &empty))?;
+
+    lab::write(loaded.socket().with_file_name("profiles/1.toml"), slow)?;
+    operate::<Reloaded>(loaded.socket(), Command::Reload)?;
+    thread::sleep(Duration::from_millis(200));
+    let (before, start) = (delivered(&loaded)?, Instant::now());
+    thread::sleep(2 * lab.seconds);
+    let rate = (delivered(&loaded)? - before) as f64 / start.elapsed().as_secs_f64();
+    let share = rate / comparison.peer.typical().per_second;
+    let mebibytes = memory(&loaded.pids(), "Pss")? / 1024.0;
+    Ok(comparison
+        .at_least(0.8)
+        .and(
+            "Working the backlog off, against the rate without it",
+            share,
+            "x",
+            Some(Bound::AtLeast(0.8)),
+        )
+        .and(
+            "Memory of the scheduler and its shells meanwhile",
+            mebibytes,
+            " MiB",
+            None,
+        ))
+}
+
+/// XA branches make the puts share their syncs.
+fn fill(scheduler: &Scheduler, user: &Account, count: usize) -> Result<()> {
+    let (mut queue, xid) = (
+        Queue::at(scheduler.socket()).for_user(&user.name),
+        Xid::new(1, &*user.name, "")?,
+    );
+    for _ in 0..count / PUTS_PER_BRANCH {
+        queue.xa_start(&xid, XaStart::New)?;
+        for _ in 0..PUTS_PER_BRANCH {
+            queue.put("BACKLOG", &[b'.'; USUAL_SIZE])?;
+        }
+        queue.xa_end(&xid, XaEnd::Success)?;
+        queue.xa_commit(&xid, true)?;
+    }
+    Ok(())
+}
+
+fn delivered(scheduler: &Scheduler) -> Result<u64> {
+    let query = UsageQuery {
+        tp: Some("BACKLOG".into()),
+        ..UsageQuery::default()
+    };
+    let rows: Vec<UsageRow> = operate(scheduler.socket(), Command::Usage(query))?;
+    Ok(rows.iter().map(|row| row.totals.succeeded).sum())
+}

@@ -1,0 +1,154 @@
+//! `multitrans queue list` and `show`.
+
+use anyhow::{Context, Result};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use multitrans_sdk::printable;
+use multitrans_sdk::queue::{Filter, Queue, RequestId, RequestInfo, RequestState};
+use serde_json::{Value, json};
+
+use crate::operate::format::{self, or_dash};
+use crate::operate::output::{note, print, print_json, write};
+use crate::operate::table::Table;
+
+#[derive(clap::Args)]
+pub struct Selection {
+    /// Only this TP's requests, by its own name
+    #[arg(long)]
+    tp: Option<String>,
+    /// Only this user's
+    #[arg(long, value_name = "USER")]
+    owner: Option<String>,
+    /// Only those in this state
+    #[arg(long, ignore_case = true, value_parser = state_parser())]
+    state: Option<RequestState>,
+}
+
+fn state_parser() -> impl TypedValueParser<Value = RequestState> {
+    PossibleValuesParser::new(RequestState::ALL.map(RequestState::name)).try_map(|word| {
+        RequestState::ALL
+            .into_iter()
+            .find(|state| state.name().eq_ignore_ascii_case(&word))
+            .context("no such state")
+    })
+}
+
+impl Selection {
+    pub fn filter(self) -> Filter {
+        Filter {
+            id: None,
+            tp: self.tp,
+            owner: self.owner,
+            state: self.state,
+        }
+    }
+}
+
+#[derive(clap::Args)]
+pub struct List {
+    #[command(flatten)]
+    selection: Selection,
+    /// List at most this many
+    #[arg(long, value_name = "N", default_value_t = 10_000)]
+    limit: usize,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl List {
+    pub fn run(self, queue: &mut Queue) -> Result<()> {
+        let mut all = queue.list(self.selection.filter());
+        let requests: Vec<RequestInfo> = all.by_ref().take(self.limit).collect::<Result<_, _>>()?;
+        if all.next().is_some() {
+            note(format!(
+                "There are more than these {}; select fewer, or raise --limit.",
+                self.limit
+            ));
+        }
+        if self.json {
+            return print_json(&requests.iter().map(to_json).collect());
+        }
+        Table::of(&requests)
+            .figure("ID", |request| request.id)
+            .text("TP", |request| &request.tp)
+            .text("OWNER", |request| &request.owner.name)
+            .text("STATE", |request| request.state)
+            .figure("FAILURES", |request| request.failures)
+            .text("NOTE", |request| {
+                or_dash(request.holder.as_ref().or(request.error.as_ref()))
+            })
+            .figure("PUT", |request| time(request.submitted_ms))
+            .optional()
+            .print_or("There are no such requests.")
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Show {
+    id: RequestId,
+    /// Print the request's data, byte for byte, and nothing else
+    #[arg(long, conflicts_with = "json")]
+    data: bool,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Show {
+    pub fn run(self, queue: &mut Queue) -> Result<()> {
+        let request = queue.inspect(self.id)?;
+        if self.data {
+            return write(&request.bytes.context(
+                r#"its data was deleted when it ended; on_success = "keep" keeps that"#,
+            )?);
+        }
+        let mut fields = to_json(&request.info);
+        fields["data_bytes"] = json!(request.bytes.map(|data| data.len()));
+        if self.json {
+            return print_json(&fields);
+        }
+        for name in [
+            "id",
+            "tp",
+            "owner",
+            "key",
+            "state",
+            "holder",
+            "put",
+            "due",
+            "ended",
+            "data_bytes",
+            "failures",
+            "error",
+        ] {
+            match &fields[name] {
+                Value::Null => {}
+                Value::String(text) => print(format!("{name:12}{}", printable(text)))?,
+                number => print(format!("{name:12}{number}"))?,
+            }
+        }
+        Ok(())
+    }
+}
+
+pub fn time(milliseconds: u64) -> String {
+    format::time(milliseconds / 1000)
+}
+
+fn to_json(request: &RequestInfo) -> Value {
+    let due = || time(request.due_ms);
+    json!({
+        "id": request.id,
+        "tp": request.tp,
+        "owner": request.owner.name,
+        "uid": request.owner.uid,
+        "key": request.key,
+        "state": request.state,
+        "holder": request.holder,
+        "put": time(request.submitted_ms),
+        "due": (request.state == RequestState::Waiting).then(due),
+        "ended": request.state.is_final().then(due),
+        "failures": request.failures,
+        "error": request.error,
+    })
+}

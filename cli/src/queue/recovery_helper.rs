@@ -1,0 +1,53 @@
+//! The process in which recovery talks to a resource. The scheduler starts one for each scan.
+
+use std::io::{self, Write};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+
+use anyhow::{Context, Result};
+use multitrans_protocol::syncpoint::recovery::{Finding, Probe};
+use multitrans_protocol::syncpoint::{read_frame, write_frame};
+use multitrans_resources::{Mysql, Postgres};
+use multitrans_sdk::syncpoint::{Fault, FaultKind, ResourceKind, ResourceManager, XaLibrary};
+use nix::unistd::{Gid, Uid, geteuid, setgid, setgroups, setuid};
+use rustix::process::{DumpableBehavior, set_dumpable_behavior};
+
+/// Answers probes on standard input, until the scheduler closes it.
+pub fn serve(user: &str) -> Result<()> {
+    let mut link = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let unprivileged =
+        give_up_root(user).map_err(|error| FaultKind::Other.because(format!("{error:#}")));
+    let mut manager: Option<Box<dyn ResourceManager>> = None;
+    while let Ok(probe) = read_frame::<Probe>(&mut link) {
+        if let Probe::Connect(resource) = &probe {
+            manager = Some(match resource.kind {
+                ResourceKind::Postgresql => Box::new(Postgres::default()),
+                ResourceKind::Mysql => Box::new(Mysql::default()),
+                ResourceKind::Xa { .. } => Box::new(XaLibrary::default()),
+            });
+        }
+        let manager = manager
+            .as_deref_mut()
+            .context("the first probe must connect")?;
+        let finding: Result<Finding, Fault> =
+            unprivileged.clone().and_then(|()| probe.apply(manager));
+        if write_frame(|frame| link.write_all(frame), &finding).is_err() {
+            break;
+        }
+    }
+    Ok(())
+}
+
+/// The account's other processes can't read the secret out of this one.
+fn give_up_root(name: &str) -> Result<()> {
+    if geteuid().is_root() {
+        let user = multitrans_os::directory::user_by_name(name)?;
+        let user = user
+            .filter(|user| user.has_valid_ids())
+            .with_context(|| format!("there is no account {name}; correct `recovery_user`"))?;
+        setgroups(&Vec::from_iter(user.groups.into_iter().map(Gid::from_raw)))?;
+        setgid(Gid::from_raw(user.gid))?;
+        setuid(Uid::from_raw(user.uid))?;
+    }
+    Ok(set_dumpable_behavior(DumpableBehavior::NotDumpable)?)
+}

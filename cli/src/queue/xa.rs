@@ -1,0 +1,64 @@
+//! `multitrans xa`: transactions in doubt.
+
+use std::path::Path;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use multitrans_sdk::queue::{InDoubt, Queue, Settlement};
+use serde_json::json;
+
+use super::listing::time;
+use crate::operate::output::print_json;
+use crate::operate::table::Table;
+
+#[derive(clap::Subcommand)]
+pub enum Action {
+    /// List the queue's XA branches, and the transactions that have not ended cleanly
+    List {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Commit a prepared branch by hand. Its manager is told XA_HEURCOM
+    Commit(Name),
+    /// Roll a branch back by hand. If it was prepared, its manager is told XA_HEURRB
+    Rollback(Name),
+    /// Discard the record of something that has been settled
+    Forget(Name),
+    #[command(hide = true)]
+    Helper { user: String },
+}
+
+#[derive(clap::Args)]
+pub struct Name {
+    /// As `multitrans xa list` prints it
+    #[arg(allow_hyphen_values = true)]
+    name: String,
+}
+
+pub fn run(action: Action, socket: &Path) -> Result<ExitCode> {
+    let mut queue = Queue::at(socket);
+    match action {
+        Action::List { json } => list(&queue.in_doubt()?, json)?,
+        Action::Commit(Name { name }) => queue.settle(&name, Settlement::Commit)?,
+        Action::Rollback(Name { name }) => queue.settle(&name, Settlement::Rollback)?,
+        Action::Forget(Name { name }) => queue.settle(&name, Settlement::Forget)?,
+        Action::Helper { user } => super::recovery_helper::serve(&user)?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn list(lines: &[InDoubt], json: bool) -> Result<()> {
+    if json {
+        let line = |line: &InDoubt| json!({"name": line.name, "kind": line.kind, "state": line.state, "since": time(line.since_ms), "detail": line.detail});
+        return print_json(&lines.iter().map(line).collect());
+    }
+    // A name is there to be pasted, so it is never cut.
+    Table::of(lines)
+        .figure("NAME", |line| &line.name)
+        .text("STATE", |line| &line.state)
+        .text("DETAIL", |line| &line.detail)
+        .figure("SINCE", |line| time(line.since_ms))
+        .optional()
+        .print_or("Nothing is in doubt.")
+}

@@ -1,0 +1,147 @@
+//! Taking turns, passing on news, and ending the runs of hosts that have gone silent.
+//!
+//! A run is checked and ended only under the lock. So once it is ended it commits nothing more,
+//! whatever its host believes, and even if the others were wrong to end it.
+
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::{PostgresStore, Values};
+use crate::store::{News, Sharing, StoreError, Stored};
+
+const HEARTBEAT: Duration = Duration::from_secs(1);
+/// Measured against our own last heartbeat, so that a stall of all hosts ends none.
+const END_SILENT_RUNS: &str = "UPDATE runs SET alive = false \
+    WHERE alive AND seen < (SELECT seen FROM runs WHERE id = $1) - interval '10 seconds' RETURNING id, host";
+
+impl Sharing for PostgresStore {
+    fn catch_up(&mut self) -> Stored<Vec<News>> {
+        if std::mem::replace(&mut self.has_turn, true) {
+            return Ok(Vec::new());
+        }
+        self.client.batch_execute("BEGIN; LOCK TABLE turn")?;
+        let (run, position) = (self.run.clone(), self.position);
+        let sql = "SELECT news.position, items FROM runs LEFT JOIN news ON news.position > $2 \
+                   WHERE id = $1 AND alive ORDER BY 1";
+        let rows = self.rows(sql, &[&run, &position])?;
+        if rows.is_empty() {
+            return Err(StoreError::Failed(
+                "the other hosts have taken over this one's work".into(),
+            ));
+        }
+        let mut news = Vec::new();
+        for row in &rows {
+            if let Some(items) = row.get(1) {
+                self.position = row.get(0);
+                news.extend(decode::<Vec<News>>(items)?);
+            }
+        }
+        if self.heartbeat.elapsed() >= HEARTBEAT {
+            self.heartbeat = Instant::now();
+            news.extend(self.end_runs(END_SILENT_RUNS, &[&run])?);
+            let position = self.position;
+            self.change(
+                "UPDATE runs SET seen = clock_timestamp(), position = $2 WHERE id = $1",
+                &[&run, &position],
+            )?;
+            self.change(
+                "DELETE FROM news WHERE position < (SELECT min(position) FROM runs WHERE alive)",
+                &[],
+            )?;
+        }
+        Ok(news)
+    }
+
+    fn announce(&mut self, news: News) {
+        match &news {
+            News::Held(id, hold) => drop(self.holds.insert(*id, Some(hold.clone()))),
+            News::Changed(info) => drop(self.holds.insert(info.id, None)),
+            News::Released(id) => drop(self.holds.insert(*id, None)),
+            _ => {}
+        }
+        self.has_changes = true;
+        self.outgoing.push(news);
+    }
+}
+
+impl PostgresStore {
+    /// `sql` ends runs and returns them. Frees what they held, and announces and returns all that.
+    pub(super) fn end_runs(&mut self, sql: &'static str, values: Values<'_>) -> Stored<Vec<News>> {
+        let mut news = Vec::new();
+        for ended in self.change(sql, values)? {
+            let (run, host): (String, String) = (ended.get(0), ended.get(1));
+            let freed = self.change(
+                "DELETE FROM holds WHERE run = $1 RETURNING request",
+                &[&run],
+            )?;
+            tracing::info!(
+                host,
+                run,
+                requests = freed.len(),
+                "took over a scheduler's work"
+            );
+            news.extend(
+                freed
+                    .iter()
+                    .map(|row| News::Released(row.get::<_, i64>(0).cast_unsigned())),
+            );
+            news.push(News::Ended(run));
+        }
+        self.outgoing.extend(news.iter().cloned());
+        Ok(news)
+    }
+
+    /// Makes every host read the store anew.
+    pub(super) fn end_all_runs(&mut self) -> Stored<()> {
+        self.end_runs(
+            "UPDATE runs SET alive = false WHERE alive RETURNING id, host",
+            &[],
+        )
+        .map(drop)
+    }
+
+    pub(super) fn end_turn(&mut self) -> Stored<()> {
+        if !self.outgoing.is_empty() {
+            let (mut ended, mut held, mut holds) = (Vec::new(), Vec::new(), Vec::new());
+            for (id, hold) in self.holds.drain() {
+                match hold {
+                    Some(hold) => {
+                        held.push(id.cast_signed());
+                        holds.push(encode(&hold)?);
+                    }
+                    None => ended.push(id.cast_signed()),
+                }
+            }
+            self.position += 1;
+            let (run, position, items) = (
+                self.run.clone(),
+                self.position,
+                encode(&std::mem::take(&mut self.outgoing))?,
+            );
+            let sql = "WITH ended AS (DELETE FROM holds WHERE request = ANY($1)), \
+                       held AS (INSERT INTO holds SELECT request, $4, hold FROM unnest($2::bigint[], $3::bytea[]) AS new (request, hold) \
+                                ON CONFLICT (request) DO UPDATE SET run = excluded.run, hold = excluded.hold) \
+                       INSERT INTO news VALUES ($5, $6)";
+            self.rows(sql, &[&ended, &held, &holds, &run, &position, &items])?;
+        }
+        if self.has_turn {
+            self.client.batch_execute("COMMIT")?;
+        }
+        (self.has_turn, self.has_changes) = (false, false);
+        Ok(())
+    }
+}
+
+fn encode(value: &impl Serialize) -> Stored<Vec<u8>> {
+    postcard::to_stdvec(value).map_err(|error| StoreError::Failed(error.to_string()))
+}
+
+pub(super) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Stored<T> {
+    postcard::from_bytes(bytes).map_err(|error| {
+        StoreError::Damaged(format!(
+            "the queue's store in PostgreSQL is damaged ({error})"
+        ))
+    })
+}

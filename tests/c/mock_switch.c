@@ -1,0 +1,92 @@
+/* A resource manager whose open string is a directory.
+ *
+ *   calls         gets a line for each call that has an XID
+ *   answer.CALL   holds the code that CALL returns; 99 makes it exit the process
+ *   branch.GTRID  is a prepared or heuristically ended branch
+ */
+#include <glob.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "xa_switch.h"
+
+static char directory[256];
+
+static const char *path(const char *kind, const char *name, int length) {
+    static char result[512];
+    snprintf(result, sizeof result, "%s/%s%.*s", directory, kind, length, name);
+    return result;
+}
+
+static const char *branch(XID *xid) { return path("branch.", xid->data, xid->gtrid_length); }
+
+static int answer(const char *call) {
+    int code = 0;
+    FILE *file = fopen(path("answer.", call, 64), "r");
+    if (file) {
+        if (fscanf(file, "%d", &code) != 1) code = 0;
+        fclose(file);
+    }
+    if (code == 99) _exit(1);
+    return code;
+}
+
+static int logged(const char *call) {
+    FILE *calls = fopen(path("calls", "", 0), "a");
+    fprintf(calls, "%s ", call);
+    fclose(calls);
+    return answer(call);
+}
+
+static int end_branch(const char *call, XID *xid) {
+    int code = logged(call);
+    return code == 0 && unlink(branch(xid)) ? -4 : code;
+}
+
+static int open_(char *info, int rmid, long flags) {
+    snprintf(directory, sizeof directory, "%s", info);
+    return answer("open");
+}
+
+static int close_(char *info, int rmid, long flags) { return 0; }
+static int start(XID *xid, int rmid, long flags) { return logged("start"); }
+static int end(XID *xid, int rmid, long flags) { return logged("end"); }
+static int rollback(XID *xid, int rmid, long flags) { return end_branch("rollback", xid); }
+static int forget(XID *xid, int rmid, long flags) { return end_branch("forget", xid); }
+
+static int commit(XID *xid, int rmid, long flags) {
+    return flags & TMONEPHASE ? logged("one-phase") : end_branch("commit", xid);
+}
+
+static int prepare(XID *xid, int rmid, long flags) {
+    int code = logged("prepare");
+    if (code == 0) {
+        FILE *file = fopen(branch(xid), "w");
+        fwrite(xid, sizeof *xid, 1, file);
+        fclose(file);
+    }
+    return code;
+}
+
+static int recover(XID *xids, long room, int rmid, long flags) {
+    static glob_t found;
+    static size_t next;
+    int count = 0, code = answer("recover");
+    if (code) return code;
+    if (flags & TMSTARTRSCAN) {
+        next = 0;
+        glob(path("branch.*", "", 0), 0, NULL, &found);
+    }
+    while (count < room && next < found.gl_pathc) {
+        FILE *file = fopen(found.gl_pathv[next++], "r");
+        if (!file) continue;
+        count += fread(&xids[count], sizeof *xids, 1, file);
+        fclose(file);
+    }
+    return count;
+}
+
+struct xa_switch_t mock_switch = {"mock", 0, 0, open_, close_, start, end, rollback, prepare, commit, recover, forget};
+struct xa_switch_t dynamic_switch = {"dynamic", TMREGISTER};

@@ -1,0 +1,149 @@
+//! A TP that runs each request as a script in one global transaction. A line is one of:
+//!
+//! ```text
+//! pg RESOURCE SQL      my RESOURCE SQL      xa RESOURCE
+//! pg-ask RESOURCE SQL  my-ask RESOURCE SQL  adds the first value to the reply
+//! pg-ignoring RESOURCE SQL                  swallows the statement's error
+//! put TP DATA          fail                 again (backs out, and begins anew)
+//! pause STEP FILE      unless FILE exists: writes the pid there, and waits for FILE.go
+//! ```
+//!
+//! A STEP is `now`, or `prepared-`, `committing-` or `committed-` and a resource's name.
+
+use std::error::Error;
+use std::path::Path;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use multitrans_resources::mysql::prelude::Queryable;
+use multitrans_resources::{Mysql, Postgres};
+use multitrans_sdk::queue::Xid;
+use multitrans_sdk::syncpoint::{
+    Fault, GlobalTransaction, PostgresDriver, ResourceManager, ResourceSpec, Syncpoint, Vote,
+    XaLibrary,
+};
+use multitrans_sdk::{Shell, Transaction};
+
+/// The step at which to pause, and the file.
+static PAUSE: Mutex<Option<(String, String)>> = Mutex::new(None);
+
+fn reach(step: &str) {
+    let pause = PAUSE.lock().unwrap().take_if(|(wanted, _)| wanted == step);
+    if let Some((_, file)) = pause.filter(|(_, file)| !Path::new(file).exists()) {
+        std::fs::write(&file, std::process::id().to_string()).unwrap();
+        while !Path::new(&format!("{file}.go")).exists() {
+            std::thread::sleep(Duration::from_millis(2));
+        }
+    }
+}
+
+/// A resource whose steps can be paused at.
+#[derive(Default)]
+struct Stepped<R>(R);
+
+fn name(xid: &Xid) -> std::borrow::Cow<'_, str> {
+    String::from_utf8_lossy(xid.bqual())
+}
+
+impl<R: ResourceManager> ResourceManager for Stepped<R> {
+    fn connect(&mut self, resource: &ResourceSpec) -> Result<String, Fault> {
+        self.0.connect(resource)
+    }
+
+    fn disconnect(&mut self) {
+        self.0.disconnect();
+    }
+
+    fn start(&mut self, xid: &Xid, timeout: Duration) -> Result<(), Fault> {
+        self.0.start(xid, timeout)
+    }
+
+    fn prepare(&mut self, xid: &Xid) -> Result<Vote, Fault> {
+        self.0
+            .prepare(xid)
+            .inspect(|_| reach(&format!("prepared-{}", name(xid))))
+    }
+
+    fn commit_one_phase(&mut self, xid: &Xid) -> Result<(), Fault> {
+        self.0.commit_one_phase(xid)
+    }
+
+    fn abort(&mut self, xid: &Xid) -> Result<(), Fault> {
+        self.0.abort(xid)
+    }
+
+    fn commit(&mut self, xid: &Xid) -> Result<(), Fault> {
+        reach(&format!("committing-{}", name(xid)));
+        self.0
+            .commit(xid)
+            .inspect(|()| reach(&format!("committed-{}", name(xid))))
+    }
+
+    fn rollback(&mut self, xid: &Xid) -> Result<(), Fault> {
+        self.0.rollback(xid)
+    }
+
+    fn recover(&mut self) -> Result<Vec<Xid>, Fault> {
+        self.0.recover()
+    }
+}
+
+fn run(work: &mut GlobalTransaction<'_, '_>, line: &str) -> Result<Option<String>, Box<dyn Error>> {
+    let mut words = line.splitn(3, ' ');
+    let [verb, object, text] = [(); 3].map(|()| words.next().unwrap_or_default());
+    match verb {
+        "pg" => work
+            .resource::<Stepped<Postgres>>(object)?
+            .0
+            .batch_execute(text)?,
+        "pg-ignoring" => drop(
+            work.resource::<Stepped<Postgres>>(object)?
+                .0
+                .batch_execute(text),
+        ),
+        "pg-ask" => {
+            let rows =
+                PostgresDriver::query(&mut *work.resource::<Stepped<Postgres>>(object)?.0, text);
+            return Ok(rows.map_err(Fault::from)?.remove(0).remove(0));
+        }
+        "my" => work
+            .resource::<Stepped<Mysql>>(object)?
+            .0
+            .query_drop(text)?,
+        "my-ask" => {
+            return Ok(work
+                .resource::<Stepped<Mysql>>(object)?
+                .0
+                .query_first(text)?
+                .flatten());
+        }
+        "xa" => _ = work.resource::<Stepped<XaLibrary>>(object)?,
+        "put" => _ = work.put(object, text.as_bytes())?,
+        "pause" => {
+            *PAUSE.lock().unwrap() = Some((object.into(), text.into()));
+            reach("now");
+        }
+        _ => return Err("failed on request".into()),
+    }
+    Ok(None)
+}
+
+fn serve(syncpoint: &mut Syncpoint, request: &mut Transaction<'_>) -> Result<(), Box<dyn Error>> {
+    let script = String::from_utf8(request.receive_all()?)?;
+    let (mut work, mut reply) = (syncpoint.begin(request)?, String::from("done"));
+    for line in script.lines() {
+        if line == "again" {
+            work.back_out("on request");
+            work = syncpoint.begin(request)?;
+        } else if let Some(value) = run(&mut work, line)? {
+            reply = format!("{reply} {value}");
+        }
+    }
+    Ok(work.commit_and_reply(reply.as_bytes())?)
+}
+
+fn main() -> multitrans_sdk::Result<()> {
+    let shell = Shell::start()?;
+    let mut syncpoint = Syncpoint::new(&shell);
+    shell.serve(|request| serve(&mut syncpoint, request))
+}

@@ -1,0 +1,217 @@
+//! SIGKILL, at every step of a commit and at random.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use multitrans_sdk::queue::{ErrorKind, Filter};
+use multitrans_test_databases::{MariaDb, Postgres};
+
+use super::*;
+
+#[derive(Clone, Copy, Debug)]
+enum Victim {
+    Shell,
+    Scheduler,
+    Postgres,
+    MariaDb,
+}
+
+const VICTIMS: [Victim; 4] = [
+    Victim::Shell,
+    Victim::Scheduler,
+    Victim::Postgres,
+    Victim::MariaDb,
+];
+
+/// Each request writes its entry to both databases, and puts it to a TP that nobody serves.
+struct Bank<'a> {
+    host: &'a Host,
+    scheduler: Option<Scheduler>,
+    postgres: Postgres,
+    mariadb: MariaDb,
+}
+
+fn transfer(entry: &str, in_the_middle: &str) -> String {
+    format!(
+        "pg pg {0}\nmy my {0}\n{in_the_middle}put OUTBOX {entry}",
+        insert(entry)
+    )
+}
+
+impl<'a> Bank<'a> {
+    fn open(host: &'a Host) -> Self {
+        let (postgres, mariadb) = (
+            with_ledger(Postgres::start()),
+            with_ledger(MariaDb::start()),
+        );
+        host.configure(&format!(
+            "[class.default]\nmax = 4\n{}{}",
+            resource("pg", &postgres),
+            resource("my", &mariadb)
+        ));
+        teller(host, "T", &["pg", "my"], 1000, "");
+        host.script_profile("OUTBOX", "false", "[queue]\nconsumers = ['gateway']");
+        Self {
+            host,
+            scheduler: Some(host.serve()),
+            postgres,
+            mariadb,
+        }
+    }
+
+    /// `while_down` runs before the restart.
+    fn kill(&mut self, victim: Victim, shell: Option<u32>, while_down: impl FnOnce()) {
+        match victim {
+            // The shell may have ended by itself.
+            Victim::Shell => {
+                drop(shell.map(|pid| kill(Pid::from_raw(pid as i32), Signal::SIGKILL)))
+            }
+            Victim::Scheduler => self.scheduler.take().unwrap().kill(),
+            Victim::Postgres => self.postgres.crash(),
+            Victim::MariaDb => self.mariadb.crash(),
+        }
+        while_down();
+        match victim {
+            Victim::Shell => {}
+            Victim::Scheduler => self.scheduler = Some(self.host.serve()),
+            Victim::Postgres => self.postgres.restart(),
+            Victim::MariaDb => self.mariadb.restart(),
+        }
+    }
+
+    fn audit(&self, mut entries: Vec<String>) {
+        await_settled(self.host, &[&self.postgres, &self.mariadb]);
+        let mut queue = Queue::at(self.host.socket());
+        let outbox: Vec<_> = queue
+            .list(Filter {
+                tp: Some("OUTBOX".into()),
+                ..Filter::default()
+            })
+            .collect();
+        let data = |request: queue::Result<RequestInfo>| {
+            String::from_utf8(queue.inspect(request.unwrap().id).unwrap().bytes.unwrap()).unwrap()
+        };
+        let mut outbox: Vec<_> = outbox.into_iter().map(data).collect();
+        outbox.sort();
+        entries.sort();
+        assert_eq!(ledger(&self.postgres), entries, "PostgreSQL");
+        assert_eq!(ledger(&self.mariadb), entries, "MariaDB");
+        assert_eq!(outbox, entries, "the queue");
+    }
+}
+
+#[test]
+fn a_kill_at_any_step_leaves_each_request_done_once() {
+    let host = host!();
+    let (mut bank, mut entries) = (Bank::open(&host), Vec::new());
+    for step in [
+        "now",
+        "prepared-pg",
+        "prepared-my",
+        "committing-pg",
+        "committed-pg",
+        "committed-my",
+    ] {
+        for victim in VICTIMS {
+            let (entry, pause) = (format!("{victim:?} at {step}"), Pause::at(&host, step));
+            let id = put(
+                &host,
+                "T",
+                &transfer(&entry, &format!("{}\n", pause.line())),
+            );
+            bank.kill(victim, Some(pause.reached()), || pause.go_on());
+            assert_eq!(reply(&host, id).unwrap(), "done", "{entry}");
+            entries.push(entry);
+        }
+        bank.audit(entries.clone());
+    }
+}
+
+/// Puts and waits until `stop`, repeating what a crash leaves open. Returns the entries.
+pub fn keep_putting(
+    mut queue: Queue,
+    tp: &str,
+    name: &str,
+    script: impl Fn(&str) -> String,
+    stop: &AtomicBool,
+) -> Vec<String> {
+    let mut entries = Vec::new();
+    while !stop.load(Ordering::Relaxed) {
+        let entry = format!("{name}-{}", entries.len());
+        let id = wait_for("a put", || {
+            match queue.put_once(tp, &entry, script(&entry).as_bytes()) {
+                Err(error)
+                    if matches!(
+                        error.kind,
+                        ErrorKind::Unavailable | ErrorKind::OutcomeUnknown
+                    ) =>
+                {
+                    None
+                }
+                put => Some(put.unwrap().id),
+            }
+        });
+        assert_eq!(queue.wait(id, Some(5 * PATIENCE)).unwrap(), b"done");
+        entries.push(entry);
+    }
+    entries
+}
+
+/// Sets the flag when it is dropped, so that a failing test ends its threads.
+pub struct SetOnDrop<'a>(pub &'a AtomicBool);
+
+impl Drop for SetOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+}
+
+/// `make soak` sets the number of kills.
+#[test]
+fn random_kills_under_load_leave_each_request_done_once() {
+    let host = host!();
+    let kills = std::env::var("MULTITRANS_KILLS").map_or(16, |count| count.parse().unwrap());
+    let (mut bank, stop, mut random) = (
+        Bank::open(&host),
+        AtomicBool::new(false),
+        fastrand::Rng::with_seed(kills),
+    );
+    let entries = std::thread::scope(|scope| {
+        let stopper = SetOnDrop(&stop);
+        let callers = [ALICE, BOB, ALICE, BOB]
+            .into_iter()
+            .enumerate()
+            .map(|(number, user)| {
+                let (queue, stop) = (queue_of(&host, user), &stop);
+                scope.spawn(move || {
+                    keep_putting(
+                        queue,
+                        "T",
+                        &number.to_string(),
+                        |entry| transfer(entry, ""),
+                        stop,
+                    )
+                })
+            });
+        let callers: Vec<_> = callers.collect();
+        for _ in 0..kills {
+            let booked = |bank: &Bank<'_>| bank.postgres.sql("SELECT count(*) FROM ledger");
+            let before = booked(&bank);
+            wait_until("work to flow", || booked(&bank) != before);
+            let shell = random
+                .choice(host.status().shells)
+                .and_then(|shell| shell.pid);
+            std::thread::sleep(Duration::from_micros(random.u64(..10_000)));
+            let victims = [&VICTIMS[..], &VICTIMS[..2]].concat();
+            bank.kill(random.choice(victims).unwrap(), shell, || ());
+        }
+        drop(stopper);
+        Vec::from_iter(
+            callers
+                .into_iter()
+                .flat_map(|caller| caller.join().unwrap()),
+        )
+    });
+    println!("{kills} kills, {} requests", entries.len());
+    bank.audit(entries);
+}

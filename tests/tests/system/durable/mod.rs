@@ -1,0 +1,132 @@
+//! Durable requests and global transactions, with real uids and real databases.
+
+mod crashes;
+mod databases;
+mod hosts;
+mod requests;
+mod store;
+mod switches;
+mod xa;
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use multitrans_sdk::queue::{self, InDoubt, Queue, RequestId, RequestInfo};
+use multitrans_test_databases::Database;
+use multitrans_tests::*;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+/// For a profile's `[queue]`.
+const QUICK_RETRIES: &str = "retry_delay = '10ms'\nmax_retry_delay = '50ms'";
+
+fn queue_of(host: &Host, user: TestUser) -> Queue {
+    Queue::at(host.socket()).for_user(user.name)
+}
+
+/// Puts as alice.
+fn put(host: &Host, tp: &str, data: &str) -> RequestId {
+    queue_of(host, ALICE).put(tp, data.as_bytes()).unwrap().id
+}
+
+fn reply(host: &Host, id: RequestId) -> queue::Result<String> {
+    Ok(String::from_utf8(queue_of(host, ALICE).wait(id, Some(PATIENCE))?).unwrap())
+}
+
+fn info(host: &Host, id: RequestId) -> RequestInfo {
+    Queue::at(host.socket()).inspect(id).unwrap().info
+}
+
+fn in_doubt(host: &Host) -> Vec<InDoubt> {
+    Queue::at(host.socket()).in_doubt().unwrap()
+}
+
+fn resource(name: &str, database: &dyn Database) -> String {
+    format!(
+        "[resource.{name}]\nkind = {:?}\nconnection = {:?}\n",
+        database.kind(),
+        database.connection()
+    )
+}
+
+/// Makes `name` a multi-trans teller. `more` goes under `[transaction]`.
+fn teller(host: &Host, name: &str, resources: &[&str], attempts: u32, more: &str) {
+    let retries = resources
+        .iter()
+        .map(|name| format!("[connect_retry.{name}]\ninterval = '20ms'\n"));
+    let tables = format!(
+        "[queue]\n{QUICK_RETRIES}\nmax_attempts = {attempts}\n[transaction]\nresources = {resources:?}\n{more}\n{}",
+        String::from_iter(retries)
+    );
+    host.open_profile(name, "multi-trans", &["teller"], &tables);
+}
+
+/// It has no key, so a repeat shows.
+fn with_ledger<D: Database>(database: D) -> D {
+    database.sql("CREATE TABLE ledger (entry varchar(64))");
+    database
+}
+
+fn insert(entry: &str) -> String {
+    format!("INSERT INTO ledger VALUES ('{entry}')")
+}
+
+fn ledger(database: &dyn Database) -> Vec<String> {
+    let mut entries = database.sql("SELECT entry FROM ledger");
+    entries.sort();
+    entries
+}
+
+fn await_settled(host: &Host, databases: &[&dyn Database]) {
+    wait_until("recovery", || {
+        databases
+            .iter()
+            .all(|database| database.prepared().is_empty())
+            && Queue::at(host.socket())
+                .in_doubt()
+                .is_ok_and(|lines| lines.is_empty())
+    });
+}
+
+/// Where a teller stops, the first time that it gets there.
+struct Pause(PathBuf, String);
+
+impl Pause {
+    fn at(host: &Host, step: &str) -> Self {
+        let mut files = (0..).map(|number| host.path(&format!("shared/pause-{number}")));
+        Self(files.find(|file| !file.exists()).unwrap(), step.into())
+    }
+
+    fn line(&self) -> String {
+        format!("pause {} {}", self.1, self.0.display())
+    }
+
+    /// Returns the teller's pid.
+    fn reached(&self) -> u32 {
+        wait_for(&format!("a pause at {}", self.1), || {
+            std::fs::read_to_string(&self.0).ok()?.parse().ok()
+        })
+    }
+
+    fn kill_teller(&self) {
+        kill(Pid::from_raw(self.reached() as i32), Signal::SIGKILL).unwrap();
+    }
+
+    fn go_on(&self) {
+        std::fs::write(self.0.with_extension("go"), "").unwrap();
+    }
+}
+
+/// Builds a library from `tests/c`.
+fn compile(host: &Host, name: &str, libraries: &[&str]) -> PathBuf {
+    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("c/{name}.c"));
+    let library = host.path(&format!("bin/{name}.so"));
+    Command::new("cc")
+        .args(["-shared", "-fPIC", "-o"])
+        .args([&library, &source])
+        .args(libraries)
+        .output()
+        .unwrap()
+        .succeeds();
+    library
+}

@@ -1,0 +1,195 @@
+//! Resources behind an `xa_switch_t`: Berkeley DB's, and a mock that answers as it is told.
+
+use std::fs;
+
+use multitrans_sdk::queue::{Settlement, XaCode};
+
+use super::*;
+
+/// Its open string is a new directory of the same name, which every account can write to.
+fn switch(host: &Host, name: &str, library: &Path, symbol: &str) -> String {
+    let directory = host.path(name);
+    fs::create_dir(&directory).unwrap();
+    fs::set_permissions(
+        &directory,
+        std::os::unix::fs::PermissionsExt::from_mode(0o777),
+    )
+    .unwrap();
+    format!(
+        "[resource.{name}]\nkind = 'xa'\nlibrary = {library:?}\nsymbol = {symbol:?}\nconnection = {directory:?}\nrecovery_user = 'generic'\n"
+    )
+}
+
+#[test]
+fn berkeley_db_commits_and_rolls_back_through_its_own_switch() {
+    let host = host!();
+    let writer = compile(&host, "berkeley_writer", &["-ldb-5.3"]);
+    let library = Command::new("cc")
+        .arg("-print-file-name=libdb-5.3.so")
+        .output()
+        .unwrap()
+        .succeeds();
+    let library = fs::canonicalize(library.trim()).unwrap();
+    let resources = switch(&host, "bdb", &library, "db_xa_switch")
+        + &switch(&host, "writer", &writer, "writer_switch");
+    host.configure(&format!("[class.default]\nmax = 1\n{resources}"));
+    teller(&host, "T", &["bdb", "writer"], 1, "");
+    let scheduler = host.serve();
+    wait_until("recovery to make the environment", || {
+        host.path("bdb/log.0000000001").exists()
+    });
+    // The first use opens the library, which the writer needs. Resources keep the order of their
+    // first use, so the writer's fails on purpose, ahead of that.
+    host.call(ALICE, "T", "xa writer").fails_with(86);
+    host.call(ALICE, "T", "xa bdb").succeeds();
+    let work = "xa writer\nxa bdb\n";
+    assert_eq!(reply(&host, put(&host, "T", work)).unwrap(), "done");
+    assert_eq!(host.call(ALICE, "T", work).succeeds(), "done");
+    assert_mentions!(
+        host.call(ALICE, "T", &format!("{work}fail")).fails_with(86),
+        "on request"
+    );
+    let dump = Command::new("db5.3_dump")
+        .args(["-p", "-h"])
+        .arg(host.path("bdb"))
+        .arg("test.db")
+        .output()
+        .unwrap()
+        .succeeds();
+    assert_eq!(dump.matches("written").count(), 2, "{dump}");
+    assert!(!scheduler.log().contains("held up"), "{}", scheduler.log());
+}
+
+struct Mock<'a>(&'a Host);
+
+impl Mock<'_> {
+    fn answer(&self, call: &str, code: XaCode) {
+        self.0
+            .write(&format!("mock/answer.{call}"), &code.0.to_string());
+    }
+
+    /// The calls since it was last asked.
+    fn calls(&self) -> String {
+        let calls = fs::read_to_string(self.0.path("mock/calls")).unwrap_or_default();
+        let _ = fs::remove_file(self.0.path("mock/calls"));
+        calls.trim().into()
+    }
+
+    fn branches(&self) -> usize {
+        let entries = fs::read_dir(self.0.path("mock")).unwrap();
+        entries
+            .filter(|entry| {
+                entry
+                    .as_ref()
+                    .unwrap()
+                    .file_name()
+                    .to_string_lossy()
+                    .starts_with("branch.")
+            })
+            .count()
+    }
+
+    fn run(&self) -> queue::Result<String> {
+        reply(self.0, put(self.0, "T", "xa mock"))
+    }
+}
+
+fn mock(host: &Host) -> (Mock<'_>, Scheduler) {
+    let library = compile(host, "mock_switch", &[]);
+    host.configure(
+        &(switch(host, "mock", &library, "mock_switch")
+            + &switch(host, "dynamic", &library, "dynamic_switch")),
+    );
+    teller(host, "T", &["mock", "dynamic"], 1, "");
+    (Mock(host), host.serve())
+}
+
+#[test]
+fn votes_and_short_cuts_follow_the_standard() {
+    let host = host!();
+    let (mock, _scheduler) = mock(&host);
+    mock.run().unwrap();
+    assert_eq!(mock.calls(), "start end prepare commit");
+    host.call(ALICE, "T", "xa mock").succeeds();
+    assert_eq!(mock.calls(), "start end one-phase");
+    mock.answer("one-phase", XaCode::RMFAIL);
+    assert_mentions!(
+        host.call(ALICE, "T", "xa mock").fails_with(86),
+        "may or may not have committed"
+    );
+    mock.calls();
+    mock.answer("prepare", XaCode::RDONLY);
+    mock.run().unwrap();
+    assert_eq!(mock.calls(), "start end prepare");
+    for code in [XaCode::RBDEADLOCK, XaCode::RMERR, XaCode::NOTA, XaCode(42)] {
+        mock.answer("prepare", code);
+        assert_mentions!(mock.run().unwrap_err(), "is dead", code);
+        assert_eq!(mock.calls(), "start end prepare rollback");
+    }
+    assert_mentions!(
+        host.call(ALICE, "T", "xa dynamic").fails_with(86),
+        "name the library's static one"
+    );
+}
+
+#[test]
+fn a_decision_outlasts_every_error_of_phase_two() {
+    let host = host!();
+    let (mock, scheduler) = mock(&host);
+    for code in [XaCode::RMFAIL, XaCode::RETRY, XaCode::RMERR] {
+        mock.answer("commit", code);
+        mock.run().unwrap();
+        wait_until("recovery to meet it too", || {
+            scheduler
+                .log()
+                .contains(&format!("xa_commit returned {code}"))
+        });
+        assert_eq!(in_doubt(&host)[0].state, "committing");
+        mock.answer("commit", XaCode::OK);
+        await_settled(&host, &[]);
+        assert!(mock.branches() == 0 && !mock.calls().contains("rollback"));
+    }
+
+    // More than one batch of a scan, behind a library that exits the process that calls it.
+    mock.answer("commit", XaCode::RETRY);
+    mock.answer("recover", XaCode(99));
+    (0..70).for_each(|_| drop(mock.run().unwrap()));
+    wait_until("the helper's end to be noticed", || {
+        scheduler.log().contains("the helper ended")
+    });
+    assert_eq!((in_doubt(&host).len(), mock.branches()), (70, 70));
+    ["commit", "recover"]
+        .iter()
+        .for_each(|call| mock.answer(call, XaCode::OK));
+    await_settled(&host, &[]);
+    assert_eq!(mock.branches(), 0);
+}
+
+#[test]
+fn a_heuristic_answer_is_recorded_before_it_is_forgotten() {
+    let host = host!();
+    let (mock, mut scheduler) = mock(&host);
+    for code in [
+        XaCode::HEURCOM,
+        XaCode::HEURRB,
+        XaCode::HEURMIX,
+        XaCode::HEURHAZ,
+    ] {
+        mock.answer("commit", code);
+        mock.run().unwrap();
+        wait_until("xa_forget", || mock.branches() == 0);
+        scheduler.kill();
+        scheduler = host.serve();
+        let damage = in_doubt(&host)
+            .into_iter()
+            .find(|line| line.state == "damaged");
+        assert_eq!(damage.is_some(), code != XaCode::HEURCOM, "{code}");
+        if let Some(damage) = damage {
+            assert_mentions!(damage.detail, code);
+            Queue::at(host.socket())
+                .settle(&damage.name, Settlement::Forget)
+                .unwrap();
+        }
+        await_settled(&host, &[]);
+    }
+}
