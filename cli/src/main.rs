@@ -4,6 +4,7 @@
 mod call;
 mod check;
 mod exit;
+mod gateway;
 mod init;
 mod logging;
 mod operate;
@@ -46,9 +47,13 @@ enum Command {
     /// List and settle transactions in doubt
     #[command(subcommand)]
     Xa(queue::xa::Action),
+    /// Serve HTTP, remote partners and metrics, without privilege
+    Gateway(gateway::Gateway),
     /// Built-in TPs, to name as a profile's `program`
     #[command(subcommand)]
     Tp(tp::Tp),
+    #[command(hide = true)]
+    Relay(gateway::Relay),
     #[command(hide = true)]
     PamHelper { service: String, user: String },
 }
@@ -64,6 +69,8 @@ fn main() -> ExitCode {
         Command::Operate(command) => operate::run(command, &scheduler()),
         Command::Queue(arguments) => queue::run(arguments, &scheduler()),
         Command::Xa(action) => queue::xa::run(action, &scheduler()),
+        Command::Gateway(gateway) => gateway.run(socket),
+        Command::Relay(relay) => relay.run(),
         Command::Tp(tp) => tp.run(),
         Command::PamHelper { service, user } => {
             Ok(multitrans_scheduler::pam_helper(&service, &user))

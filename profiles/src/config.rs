@@ -8,7 +8,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::value::keywords;
-use crate::{QueueSettings, Resource};
+use crate::{Gateway, Partner, QueueSettings, Relay, Remote, Resource};
 
 /// The contents of `multitrans.toml`, with defaults filled in and paths made absolute.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -40,6 +40,9 @@ pub struct Config {
     pub destinations: BTreeMap<String, Destination>,
     pub queue: QueueSettings,
     pub resources: BTreeMap<String, Resource>,
+    pub gateway: Gateway,
+    pub partners: BTreeMap<String, Partner>,
+    pub relay: Option<Relay>,
 }
 
 /// A budget of processes, and the queue in front of it.
@@ -61,7 +64,9 @@ pub struct Class {
 /// What a destination name stands for.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Destination {
+    /// The local TP. For a destination on a partner, that is its relay.
     pub tp: String,
+    pub remote: Option<Remote>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -96,6 +101,9 @@ impl Default for Config {
             destinations: BTreeMap::new(),
             queue: QueueSettings::default(),
             resources: BTreeMap::new(),
+            gateway: Gateway::default(),
+            partners: BTreeMap::new(),
+            relay: None,
         }
     }
 }

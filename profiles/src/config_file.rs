@@ -9,7 +9,7 @@ use crate::document::Table;
 use crate::value::{
     Parsed, Value, account_name, duration, keyword, label, list, number, path, text, tp_name, wrong,
 };
-use crate::{Class, Config, Destination, Trust, fold_name, queue, resource};
+use crate::{Class, Config, Destination, Trust, fold_name, network, network_file, queue, resource};
 
 /// `sun_path`, less its closing NUL.
 const MAX_SOCKET_PATH: usize = 107;
@@ -49,7 +49,15 @@ pub(crate) fn read(file: &mut Table<'_>, base: &Path, trust: Trust) -> Config {
     config
         .classes
         .extend(file.named_tables("class", label, class));
-    config.destinations = file.named_tables("destination", destination_name, destination);
+    network_file::read(file, base, &mut config);
+    config.destinations = file.named_tables("destination", destination_name, |table| {
+        destination(table, &config)
+    });
+    for (name, destination) in &mut config.destinations {
+        if let Some(remote) = &destination.remote {
+            destination.tp = network::relay_name(&remote.partner, name);
+        }
+    }
     config.queue = file.table("queue", |table| queue::settings(table, base, trust));
     config.resources = file.named_tables("resource", resource::name, |table| {
         resource::resource(table, base, trust)
@@ -99,10 +107,10 @@ fn class(table: &mut Table<'_>) -> Class {
     class
 }
 
-fn destination(table: &mut Table<'_>) -> Destination {
-    Destination {
-        tp: table.require("tp", r#""MLF""#, tp_name).unwrap_or_default(),
-    }
+fn destination(table: &mut Table<'_>, config: &Config) -> Destination {
+    let tp = table.require("tp", r#""MLF""#, tp_name).unwrap_or_default();
+    let remote = network_file::remote(table, &tp, config);
+    Destination { tp, remote }
 }
 
 fn destination_name(value: &Value<'_>) -> Parsed<String> {

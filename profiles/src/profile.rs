@@ -20,6 +20,8 @@ pub struct Profile {
     pub aliases: Vec<String>,
     pub level: Level,
     pub active: bool,
+    /// It comes from a destination in the main file, and carries its conversations to a partner.
+    pub is_relay: bool,
     pub schedule: Schedule,
     pub io: Io,
     /// Present for `multi-trans`, and wherever `anonymous` is set.
@@ -133,6 +135,7 @@ impl Default for Profile {
             aliases: Vec::new(),
             level: Level::System,
             active: true,
+            is_relay: false,
             schedule: Schedule::Standard,
             io: Io::Conversation,
             generic_id: None,

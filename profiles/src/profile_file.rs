@@ -13,7 +13,7 @@ use crate::{
     resource,
 };
 
-const EVERYONE: &str = "*";
+pub(crate) const EVERYONE: &str = "*";
 
 /// Reads the profile at `file_path`.
 pub(crate) fn read(
@@ -78,6 +78,19 @@ pub(crate) fn read(
     reject_contradictions(file, &profile);
     if trust == Trust::RootOnly {
         reject_trusted_generic_id(file, &profile, config);
+    }
+    if let Some(relay) = &config.relay
+        && trust == Trust::RootOnly
+        && profile.generic_id.as_ref() == Some(&relay.generic_id)
+    {
+        file.reject(
+            "generic_id",
+            format!(
+                "`{}` is the relay's account, so this TP could read the host's key",
+                relay.generic_id
+            ),
+            "give the TP an account of its own",
+        );
     }
     if !profile.program.is_empty()
         && let Err(refusal) = program::resolve(&mut profile, base, trust)
@@ -213,7 +226,7 @@ fn reject_trusted_generic_id(file: &Table<'_>, profile: &Profile, config: &Confi
     }
 }
 
-fn generic_id(value: &Value<'_>) -> Parsed<String> {
+pub(crate) fn generic_id(value: &Value<'_>) -> Parsed<String> {
     let name = account_name(value)?;
     if name == "root" || name == "0" {
         return wrong(
@@ -225,14 +238,14 @@ fn generic_id(value: &Value<'_>) -> Parsed<String> {
     Ok(name)
 }
 
-fn allowed_user(value: &Value<'_>) -> Parsed<String> {
+pub(crate) fn allowed_user(value: &Value<'_>) -> Parsed<String> {
     match value.get_ref().as_str() {
         Some(EVERYONE) => Ok(EVERYONE.to_owned()),
         _ => account_name(value),
     }
 }
 
-fn class(config: &Config) -> impl Fn(&Value<'_>) -> Parsed<String> {
+pub(crate) fn class(config: &Config) -> impl Fn(&Value<'_>) -> Parsed<String> {
     move |value| {
         let name = label(value)?;
         if config.classes.contains_key(&name) {

@@ -6,7 +6,9 @@ use std::{fs, io};
 
 use crate::document::Source;
 use crate::program::OWN_NAME;
-use crate::{Config, Problem, Profile, Schedule, Trust, config_file, fold_name, profile_file};
+use crate::{
+    Config, Problem, Profile, Schedule, Trust, config_file, fold_name, network, profile_file,
+};
 
 /// The most files that the profile directory may hold.
 pub const MAX_PROFILES: usize = 100_000;
@@ -15,7 +17,7 @@ pub const MAX_PROFILES: usize = 100_000;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Settings {
     pub config: Config,
-    /// In the order of their paths.
+    /// In the order of their paths, and then the relays to partners.
     pub profiles: Vec<Profile>,
     /// Why profile files were left out. One file may have several.
     pub problems: Vec<Problem>,
@@ -26,20 +28,7 @@ pub struct Settings {
 /// A broken profile is left out and reported in [`Settings::problems`]. The result is an error
 /// only if the main file or the profile directory is unusable.
 pub fn load(config_file: &Path, trust: Trust) -> Result<Settings, Vec<Problem>> {
-    let config_file = std::path::absolute(config_file).map_err(|error| {
-        vec![Problem::in_file(
-            config_file,
-            format!("can't find the file: {error}"),
-            "give its absolute path",
-        )]
-    })?;
-    let source = read(&config_file, trust)?;
-    let (config, directory_is_named) = source.check(|file| {
-        (
-            config_file::read(file, source.directory(), trust),
-            file.has("profile_dir"),
-        )
-    })?;
+    let (config_file, config, directory_is_named) = read_main(config_file, trust)?;
 
     let absent = fs::symlink_metadata(&config.profile_dir)
         .is_err_and(|error| error.kind() == io::ErrorKind::NotFound);
@@ -64,8 +53,31 @@ pub fn load(config_file: &Path, trust: Trust) -> Result<Settings, Vec<Problem>> 
         }
     }
     leave_out_rivals(&mut settings);
+    let relays = network::relay_profiles(&settings.config, &config_file);
+    settings.profiles.extend(relays);
     settings.problems.sort_by(|a, b| a.path.cmp(&b.path));
     Ok(settings)
+}
+
+/// Reads and checks the main file alone.
+pub fn load_config(config_file: &Path, trust: Trust) -> Result<Config, Vec<Problem>> {
+    read_main(config_file, trust).map(|(_, config, _)| config)
+}
+
+/// Also returns the file's absolute path, and whether it names the profile directory.
+fn read_main(path: &Path, trust: Trust) -> Result<(PathBuf, Config, bool), Vec<Problem>> {
+    let path = std::path::absolute(path).map_err(|error| {
+        vec![Problem::in_file(
+            path,
+            format!("can't find the file: {error}"),
+            "give its absolute path",
+        )]
+    })?;
+    let source = read(&path, trust)?;
+    source.check(|file| {
+        let config = config_file::read(file, source.directory(), trust);
+        (path, config, file.has("profile_dir"))
+    })
 }
 
 /// The settings of a scheduler that has no configuration: ECHO and WHOAMI.

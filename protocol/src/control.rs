@@ -74,6 +74,8 @@ pub struct Welcome {
     pub tp: String,
     /// The TP is an unchanged program on stdin and stdout.
     pub stdio: bool,
+    /// The TP is on another host, behind a relay.
+    pub remote: bool,
 }
 
 pub fn encode(message: &impl Serialize) -> Vec<u8> {

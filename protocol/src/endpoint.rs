@@ -2,6 +2,8 @@
 //!
 //! A call that can't finish returns [`ErrorKind::WouldBlock`], and is safe to make again.
 
+mod tunnel;
+
 use std::sync::Arc;
 
 use crate::frame::{HEADER_SIZE, Header, Kind, MOST_DATA};
@@ -69,6 +71,8 @@ pub struct Endpoint {
     errors_seen: u16,
     has_news: bool,
     hung_up: bool,
+    /// Caller: the TP is on another host, behind a relay.
+    pub is_relayed: bool,
     /// Bytes of data sent and received.
     pub traffic: (u64, u64),
 }
@@ -94,6 +98,7 @@ impl Endpoint {
             errors_seen: 0,
             has_news: false,
             hung_up: false,
+            is_relayed: false,
             traffic: (0, 0),
             session,
             side,
@@ -241,6 +246,14 @@ impl Endpoint {
 
     /// A caller that ends the conversation stays until a shell has it, to hear of a refusal.
     fn await_receipt(&mut self) -> Result<()> {
+        if self.is_relayed {
+            // That the relay has the request says nothing of the other host.
+            return match self.verdict() {
+                None => Err(ErrorKind::WouldBlock.into()),
+                Some(verdict) if verdict.kind() == ErrorKind::Deallocated => Ok(()),
+                Some(verdict) => Err(self.end_with(verdict)),
+            };
+        }
         if self.session.gate().ask_for_receipt() {
             return Err(ErrorKind::WouldBlock.into());
         }
@@ -354,6 +367,8 @@ impl Endpoint {
             return Err(self.out_of_order("ask for the turn"));
         }
         self.session.request_to_send(self.side.partner());
+        // A relay has to wake to pass it on.
+        self.has_news = true;
         Ok(())
     }
 
@@ -386,7 +401,10 @@ impl Endpoint {
             Ok(true) => {}
             Ok(false) => {
                 self.publish();
-                self.check_alive()?;
+                // A duplex TP may just have ended with output unread, which `require_turn` keeps.
+                if !(self.options.duplex && self.side == Side::Caller && self.state.has_turn()) {
+                    self.check_alive()?;
+                }
                 return Err(ErrorKind::WouldBlock.into());
             }
             Err(error) => return Err(self.end_with(error)),
@@ -399,12 +417,17 @@ impl Endpoint {
         };
         let position = self.outbound.written;
         self.last_record = (kind == Kind::Record).then_some((position, header));
-        self.outbound.push(&self.session.0, &header.encode());
+        self.write(&header.encode(), data);
+        Ok(())
+    }
+
+    fn write(&mut self, header: &[u8], data: &[u8]) {
+        let position = self.outbound.written;
+        self.outbound.push(&self.session.0, header);
         self.outbound.push(&self.session.0, data);
         if position <= LEAN_LIMIT && self.outbound.written > LEAN_LIMIT {
             self.session.note_growth();
         }
-        Ok(())
     }
 
     fn publish(&mut self) {

@@ -122,7 +122,14 @@ pub struct Caller {
     /// The request was left for the shell that stands by, and the dispatcher has not been told.
     owes_doorbell: bool,
     moves: u32,
+    /// An event loop opens the next session itself, on another thread.
+    pub defers_moves: bool,
+    pub must_move: bool,
 }
+
+/// A new session for a request that has to move, or why there is none.
+#[derive(Debug)]
+pub struct Reconnected(Result<Session>);
 
 impl Caller {
     pub fn new(client: Client, route: Route, session: Session) -> Self {
@@ -132,6 +139,8 @@ impl Caller {
             posted: false,
             owes_doorbell: false,
             moves: 0,
+            defers_moves: false,
+            must_move: false,
         }
     }
 
@@ -188,14 +197,38 @@ impl Caller {
 
     /// Posts the request again, in a new session. This is how it rides out a restart.
     pub fn move_on(&mut self, endpoint: &mut Endpoint, deadline: Option<Duration>) -> Result<()> {
+        self.must_move = true;
+        if self.defers_moves {
+            return Ok(());
+        }
+        let reconnected = self.reconnection(endpoint.options(), deadline)();
+        self.resume(reconnected, endpoint, deadline)
+    }
+
+    pub fn reconnection(
+        &self,
+        options: Options,
+        deadline: Option<Duration>,
+    ) -> impl FnOnce() -> Reconnected + use<> {
+        let (route, _) = self.held.as_ref().expect("held until dropped");
+        let (client, route) = (self.client.clone(), route.clone());
+        move || Reconnected(Session::open(client.socket(), &route, options, deadline))
+    }
+
+    pub fn resume(
+        &mut self,
+        new: Reconnected,
+        endpoint: &mut Endpoint,
+        deadline: Option<Duration>,
+    ) -> Result<()> {
         self.moves += 1;
         if self.moves > MOST_MOVES {
             return Err(unanswered());
         }
-        let (route, session) = self.held.as_mut().expect("held until dropped");
-        *session = Session::open(self.client.socket(), route, endpoint.options(), deadline)?;
+        let (_, session) = self.held.as_mut().expect("held until dropped");
+        *session = new.0?;
         endpoint.move_to(session.memory.clone());
-        (self.posted, self.owes_doorbell) = (false, false);
+        (self.posted, self.owes_doorbell, self.must_move) = (false, false, false);
         self.post(endpoint, deadline).map(drop)
     }
 

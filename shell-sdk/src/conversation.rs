@@ -1,5 +1,6 @@
 //! The verbs of a conversation, for either side.
 
+mod tunnel;
 mod waiting;
 
 use std::time::Duration;
@@ -59,7 +60,8 @@ enum Role {
 
 impl Conversation {
     pub(crate) fn for_caller(caller: Caller, deadline: Option<Duration>) -> Self {
-        let endpoint = Endpoint::new(caller.session().memory.clone(), Side::Caller);
+        let mut endpoint = Endpoint::new(caller.session().memory.clone(), Side::Caller);
+        endpoint.is_relayed = caller.session().welcome.remote;
         Self::new(endpoint, Role::Caller(caller), deadline)
     }
 
@@ -98,6 +100,11 @@ impl Conversation {
     /// Whether the partner is an unchanged program on stdin and stdout.
     pub fn partner_is_stdio(&self) -> bool {
         matches!(&self.role, Role::Caller(caller) if caller.session().welcome.stdio)
+    }
+
+    /// Whether the partner is on another host.
+    pub fn partner_is_remote(&self) -> bool {
+        self.endpoint.is_relayed
     }
 
     /// The status of a stdio program whose failure abended the conversation. Never 0.

@@ -44,6 +44,7 @@ pub mod syncpoint;
 
 use std::sync::LazyLock;
 
+pub use caller::Reconnected;
 pub use client::{Allocate, Client};
 pub use conversation::{Conversation, MOST_MESSAGE};
 pub use events::Token;

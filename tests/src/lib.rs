@@ -6,6 +6,7 @@ mod accounts;
 mod host;
 pub mod mail_story;
 mod python;
+mod improvise;
 mod scheduler;
 
 use std::io::Write;
@@ -14,6 +15,7 @@ use std::time::{Duration, Instant};
 
 pub use accounts::{ALICE, BOB, CAROL, GATEWAY, GENERIC, OPERATOR, OPERATORS, STAFF, TestUser};
 pub use host::{Host, built};
+pub use improvise::improvise;
 pub use scheduler::Scheduler;
 
 /// Far longer than anything takes, even on an overloaded machine.

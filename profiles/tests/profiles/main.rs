@@ -3,6 +3,7 @@
 mod editing;
 mod files;
 mod mistakes;
+mod network;
 mod properties;
 mod reference;
 mod trust;

@@ -6,8 +6,17 @@ const REFERENCE: &str = include_str!("../../../docs/configuration.md");
 
 #[test]
 fn every_key_is_described() {
-    let main = ["", "[class.a]", "[destination.A]\ntp = \"A\""]
-        .map(|table| Site::with_config(format!("{table}\nqq = 1")));
+    let main = [
+        "",
+        "[class.a]",
+        "[destination.A]\ntp = \"A\"",
+        "[gateway]",
+        "[mount.\"/\"]\ntp = \"A\"",
+        "[login.a]\nmaps_to = \"a\"",
+        "[partner.a]\nname = \"a\"\nmay_assert = []",
+        "[relay]\ngeneric_id = \"a\"\ncertificate = \"a\"\nkey = \"a\"\nauthority = \"a\"",
+    ]
+    .map(|table| Site::with_config(format!("{table}\nqq = 1")));
     let profile = ["", "[limits]", "[recycle]"]
         .map(|table| Site::with_profile(format!("{MINIMAL}{table}\nqq = 1")));
     for site in main.iter().chain(&profile) {

@@ -152,6 +152,7 @@ impl Registry {
             .map(|(entry, id)| (shape(&entry.profile), id))
             .collect();
         let by_path: HashMap<_, _> = serving()
+            .filter(|(entry, _)| !entry.profile.is_relay)
             .map(|(entry, id)| (&entry.profile.path, (entry, id)))
             .collect();
         let (mut entries, mut problems) = (Vec::new(), Vec::new());

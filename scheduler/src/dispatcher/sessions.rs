@@ -203,6 +203,7 @@ impl Dispatcher {
             session: id,
             tp: blueprint.profile.name.clone(),
             stdio: blueprint.tp.kind == Kind::Launcher,
+            remote: blueprint.profile.is_relay,
         };
         self.poller
             .add(&opening.socket, Source::HangUp(id))

@@ -146,7 +146,7 @@ impl Server {
                 .admission
                 .profiles()
                 .iter()
-                .any(|profile| profile.path == path)
+                .any(|profile| profile.path == path && !profile.is_relay)
         {
             return Err(ErrorKind::Parameter.because("that is not the file of a loaded profile"));
         }

@@ -13,7 +13,7 @@ use rustix::event::{PollFd, PollFlags};
 
 use super::{Conversation, Role};
 use crate::connection::time_left;
-use crate::{Error, ErrorKind, Result, State};
+use crate::{Error, ErrorKind, Reconnected, Result, State};
 
 /// How long a request waits for the shell that stands by, before the dispatcher looks for another.
 const STANDBY_GRACE: Duration = Duration::from_millis(1);
@@ -33,9 +33,39 @@ impl Conversation {
     /// use [`Self::wait`] or [`Self::arm`], and make the same call again.
     ///
     /// One thing still blocks: if the scheduler closes the session before a shell has taken the
-    /// request, the call that notices connects again.
+    /// request, the call that notices connects again. See [`Self::defer_reconnection`].
     pub fn set_nonblocking(&mut self, nonblocking: bool) {
         self.nonblocking = nonblocking;
+    }
+
+    /// Keeps a non-blocking caller from ever connecting by itself. After each `WouldBlock`, it must
+    /// then ask for [`Self::reconnection`] before it waits.
+    pub fn defer_reconnection(&mut self) {
+        if let Role::Caller(caller) = &mut self.role {
+            caller.defers_moves = true;
+        }
+    }
+
+    /// The blocking work that the request needs before it can go on, if any. Run it on another
+    /// thread, and give its result to [`Self::resume`].
+    pub fn reconnection(&self) -> Option<impl FnOnce() -> Reconnected + use<>> {
+        match &self.role {
+            Role::Caller(caller) if caller.must_move && !self.closed => {
+                Some(caller.reconnection(self.options(), self.deadline))
+            }
+            _ => None,
+        }
+    }
+
+    /// Moves the request to its new session. An error ends the conversation.
+    pub fn resume(&mut self, reconnected: Reconnected) -> Result<()> {
+        self.mark = None;
+        match &mut self.role {
+            Role::Caller(caller) if caller.must_move && !self.closed => caller
+                .resume(reconnected, &mut self.endpoint, self.deadline)
+                .inspect_err(|error| self.end_abnormally(error.kind(), "", 0)),
+            _ => Ok(()),
+        }
     }
 
     /// After `WouldBlock`, waits until the call is worth repeating, a signal arrives or `timeout`
@@ -64,6 +94,15 @@ impl Conversation {
         }
         self.tell_dispatcher();
         Ok(())
+    }
+
+    /// After `WouldBlock`, waits for some microseconds without sleeping, while that pays. Returns
+    /// true if the call is worth repeating. An event loop tries this before [`Self::arm`].
+    pub fn wait_briefly(&mut self) -> bool {
+        let bell = self.endpoint.session().bell(self.side());
+        self.mark
+            .take_if(|mark| self.closed || wait_actively(|| bell.mark() != *mark));
+        self.mark.is_none()
     }
 
     /// After `WouldBlock`, for an event loop. True: wait until [`AsFd::as_fd`] is readable, or for
@@ -151,6 +190,7 @@ impl Conversation {
             if !moved.inspect_err(|error| self.end_abnormally(error.kind(), "", 0))? {
                 return result;
             }
+            self.mark = None;
         }
     }
 
@@ -160,6 +200,7 @@ impl Conversation {
         match &mut self.role {
             Role::Tp(serving) if !blocked => serving.note_progress(),
             Role::Tp(_) => {}
+            Role::Caller(caller) if caller.must_move => return Ok(false),
             Role::Caller(caller) => {
                 if news && caller.post(&mut self.endpoint, self.deadline)? {
                     if !blocked {
@@ -196,7 +237,7 @@ impl Conversation {
     }
 
     /// Runs once, when the state becomes `Reset`.
-    fn close(&mut self, error: Option<ErrorKind>) {
+    pub(super) fn close(&mut self, error: Option<ErrorKind>) {
         if std::mem::replace(&mut self.closed, true) {
             return;
         }

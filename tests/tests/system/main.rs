@@ -4,6 +4,7 @@ mod accounting;
 mod calling;
 mod directory;
 mod durable;
+mod gateway;
 mod identity;
 mod lifecycle;
 mod mail;

@@ -1,0 +1,52 @@
+//! NATS request and reply, over plain TCP and with no identity.
+
+use anyhow::Result;
+
+use super::is_listening;
+use crate::caller::{Way, nats};
+use crate::lab::{Account, Lab};
+use crate::load::Service;
+use crate::server::{Agent, Server, Session};
+
+pub struct Nats {
+    /// One is the fastest, since it answers in batches.
+    responder: Agent,
+    server: Server,
+}
+
+impl Nats {
+    pub fn start(lab: &Lab) -> Result<Self> {
+        lab.need_root()?;
+        lab.need("/usr/sbin/nats-server", "nats-server")?;
+        let mut command = Server::command(lab, "nats-server", Session::Callers);
+        command.args(["-a", "127.0.0.1", "-p", &nats::PORT.to_string()]);
+        let server = Server::start(lab, &mut command, || is_listening(nats::PORT))?;
+        let mut responder = Agent::start(lab, &lab.service, "responder", &())?;
+        responder.order(&())?;
+        Ok(Self { responder, server })
+    }
+
+    /// The responder's own side.
+    pub fn respond() -> Result<()> {
+        let mut connection = nats::Connection::responder()?;
+        Agent::obey(|()| connection.respond())
+    }
+}
+
+impl Service for Nats {
+    fn name(&self) -> String {
+        "NATS, without TLS".into()
+    }
+
+    fn pids(&self) -> Vec<u32> {
+        vec![self.server.pid(), self.responder.pid()]
+    }
+
+    fn way(&self, _caller: usize, _user: &Account) -> Way {
+        Way::Nats
+    }
+
+    fn last_words(&self) -> String {
+        self.server.last_words()
+    }
+}

@@ -1,0 +1,71 @@
+//! `POST /tp/NAME`, with a user who changes from each request to the next.
+
+use anyhow::Result;
+
+use super::Row;
+use crate::compare::{Finding, compare};
+use crate::gateway::Gateway;
+use crate::lab::{self, Lab};
+use crate::load::{Load, Service};
+use crate::ours::{TP, echo};
+use crate::peers::{Itk, is_listening, port_of};
+use crate::server::{Server, Session};
+use crate::wrk::{CONNECTIONS, Door, Wrk};
+
+const NGINX_PORT: u16 = 8080;
+
+pub const KEPT: Row = Row {
+    name: "http",
+    case: "HTTP with keep-alive, 16 connections, 4 users in turn",
+    run: |lab| against_itk(lab, true, 1.0),
+};
+
+pub const NEW: Row = Row {
+    name: "http-new",
+    case: "HTTP with a new connection each time, 4 users in turn",
+    run: |lab| against_itk(lab, false, 10.0),
+};
+
+fn against_itk(lab: &Lab, keep_alive: bool, target: f64) -> Result<Finding> {
+    let load = Load::new(lab, CONNECTIONS, 4)?;
+    let itk = Itk::start(lab, &load, keep_alive)?;
+    let gateway = Gateway::start(lab, "", &[echo(lab, TP, "multi-trans")])?;
+    let path = format!("/tp/{TP}");
+    let ours = || Wrk { keep_alive, ..gateway.wrk(lab, &path, &load.users) };
+    let peer = || Wrk {
+        name: itk.name(),
+        pids: itk.pids(),
+        door: Door::Port(port_of(&load.users[0])),
+        ..ours()
+    };
+    let direct = compare(lab, ours(), peer())?;
+
+    // A Unix socket is cheaper than the TCP that Apache has to use.
+    let nginx = nginx(lab, &gateway)?;
+    let mut proxied = Wrk { door: Door::Port(NGINX_PORT), ..ours() };
+    proxied.pids.push(nginx.pid());
+    let proxied = compare(lab, proxied, peer())?.ratio.median;
+    Ok(direct.at_least(target).and("over TCP, with nginx in between", proxied, "x", None))
+}
+
+fn nginx(lab: &Lab, gateway: &Gateway) -> Result<Server> {
+    lab.need("/usr/sbin/nginx", "nginx-light")?;
+    let directory = lab.directory("nginx")?;
+    let (user, socket) = (lab.proxy().name, gateway.socket.display());
+    let config = format!(
+        "daemon off; user {user}; pid pid; events {{}}
+        http {{
+            access_log off; keepalive_requests 1000000000;
+            client_body_temp_path a; proxy_temp_path b; fastcgi_temp_path c; uwsgi_temp_path d; scgi_temp_path e;
+            upstream ours {{ server unix:{socket}; keepalive {CONNECTIONS}; keepalive_requests 1000000000; }}
+            server {{
+                listen 127.0.0.1:{NGINX_PORT};
+                location / {{ proxy_pass http://ours; proxy_http_version 1.1; proxy_set_header Connection ''; }}
+            }}
+        }}"
+    );
+    lab::write(directory.join("nginx.conf"), config)?;
+    let mut command = Server::command(lab, "nginx", Session::Callers);
+    command.args(["-e", "stderr", "-c", "nginx.conf", "-p"]).arg(directory);
+    Server::start(lab, &mut command, || is_listening(NGINX_PORT))
+}

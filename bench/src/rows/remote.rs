@@ -1,0 +1,92 @@
+//! Conversations between two schedulers, through a relay, mutual TLS and a gateway.
+
+use std::os::unix::fs::chown;
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use super::Row;
+use crate::caller::Way;
+use crate::compare::{Finding, compare};
+use crate::gateway::Gateway;
+use crate::lab::{self, Account, Lab};
+use crate::load::{Calls, Load, Service};
+use crate::ours::{Scheduler, TP, echo};
+use crate::peers::Nats;
+
+pub const ONE_CALLER: Row = Row {
+    name: "remote",
+    case: "Remote partner over mutual TLS, 1 caller",
+    run: |lab| against_nats(lab, 1, 1),
+};
+
+pub const SIXTEEN_CALLERS: Row = Row {
+    name: "remote-16",
+    case: "Remote partner over mutual TLS, 16 callers, 4 users",
+    run: |lab| against_nats(lab, 16, 4),
+};
+
+struct Partners {
+    near: Scheduler,
+    far: Gateway,
+}
+
+fn against_nats(lab: &Lab, callers: usize, users: usize) -> Result<Finding> {
+    let load = Load::new(lab, callers, users)?;
+    let peer = Nats::start(lab)?;
+    let (near, far) = (certify(lab, "near", &lab.proxy())?, certify(lab, "far", &lab.gateway())?);
+    let far_settings = format!(
+        "partners = \"127.0.0.1:6262\"
+        certificate = {:?}\nkey = {:?}\npartner_authority = {:?}
+        [partner.near]\nname = \"near\"\nmay_assert = [\"*\"]",
+        far.0, far.1, near.0
+    );
+    let near_settings = format!(
+        "[relay]\ngeneric_id = {:?}\ncertificate = {:?}\nkey = {:?}\nauthority = {:?}
+        [partner.far]\nname = \"far\"\naddress = \"127.0.0.1:6262\"
+        [destination.{TP}]\npartner = \"far\"\ntp = {TP:?}\nallow_users = [\"*\"]",
+        lab.proxy().name, near.0, near.1, far.0
+    );
+    let ours = Partners {
+        far: Gateway::start(lab, &far_settings, &[echo(lab, TP, "multi-trans")])?,
+        near: Scheduler::start(lab, &near_settings, &[])?,
+    };
+    Ok(compare(lab, load.on(lab, &ours), load.on(lab, &peer))?.without_target())
+}
+
+/// A self-signed certificate, and its key.
+fn certify(lab: &Lab, name: &str, owner: &Account) -> Result<(PathBuf, PathBuf)> {
+    lab.need_root()?;
+    lab.need("/usr/bin/openssl", "openssl")?;
+    let directory = lab.directory(name)?;
+    let arguments = format!(
+        "req -x509 -newkey ed25519 -noenc -subj /CN={name} -keyout key -out certificate \
+         -addext subjectAltName=DNS:{name} -addext basicConstraints=CA:FALSE"
+    );
+    let mut openssl = lab.command("openssl");
+    lab::output(openssl.args(arguments.split(' ')).current_dir(&directory))?;
+    chown(directory.join("key"), Some(owner.uid), None)?;
+    Ok((directory.join("certificate"), directory.join("key")))
+}
+
+impl Service for Partners {
+    fn name(&self) -> String {
+        self.near.name()
+    }
+
+    fn pids(&self) -> Vec<u32> {
+        [self.near.pids(), self.far.pids()].concat()
+    }
+
+    fn way(&self, caller: usize, user: &Account) -> Way {
+        self.near.way(caller, user)
+    }
+
+    fn audit(&self, calls: &Calls) -> Result<()> {
+        self.far.scheduler.audit(calls)
+    }
+
+    fn last_words(&self) -> String {
+        self.near.last_words()
+    }
+}

@@ -1,0 +1,70 @@
+//! The account that the gateway runs as.
+
+use anyhow::{Context, Result, bail, ensure};
+use multitrans_os::directory;
+use multitrans_os::identity::User;
+use nix::unistd::{self, Gid, Uid};
+use rustix::process::{DumpableBehavior, Resource, Rlimit};
+
+pub fn look_up(name: &str) -> Result<User> {
+    directory::user_by_name(name)
+        .with_context(|| format!("can't look up the account `{name}`"))?
+        .with_context(|| format!("there is no account `{name}`; check `getent passwd`"))
+}
+
+/// The account to change to once the listeners are bound, if any.
+pub fn choose(run_as: Option<&str>) -> Result<Option<User>> {
+    let uid = unistd::geteuid();
+    let Some(user) = run_as.map(look_up).transpose()? else {
+        ensure!(
+            !uid.is_root(),
+            "the gateway does not run as root: start it as an account in `trusted_users`, or name \
+             that account with --run-as NAME"
+        );
+        return Ok(None);
+    };
+    if user.uid == 0 || user.groups.contains(&0) || !user.has_valid_ids() {
+        bail!(
+            "the gateway can't run as `{}`; make an account for it with `useradd --system NAME`",
+            user.name
+        );
+    }
+    ensure!(
+        uid.is_root() || uid.as_raw() == user.uid,
+        "only root can start the gateway as `{}`; start it as root, or as that account",
+        user.name
+    );
+    Ok(uid.is_root().then_some(user))
+}
+
+/// Gives up all privilege for good. The process must still have one thread.
+pub fn confine(user: Option<&User>) -> Result<()> {
+    if let Some(user) = user {
+        let groups: Vec<Gid> = user.groups.iter().copied().map(Gid::from_raw).collect();
+        let (uid, gid) = (Uid::from_raw(user.uid), Gid::from_raw(user.gid));
+        unistd::setgroups(&groups)
+            .and_then(|()| unistd::setresgid(gid, gid, gid))
+            .and_then(|()| unistd::setresuid(uid, uid, uid))
+            .with_context(|| format!("can't become `{}`", user.name))?;
+    }
+    let none = rustix::thread::CapabilitySet::empty();
+    let sets = rustix::thread::CapabilitySets {
+        effective: none,
+        permitted: none,
+        inheritable: none,
+    };
+    rustix::thread::set_capabilities(None, sets)?;
+    rustix::thread::set_no_new_privs(true)?;
+    // Keeps the private key out of core files.
+    Ok(rustix::process::set_dumpable_behavior(
+        DumpableBehavior::NotDumpable,
+    )?)
+}
+
+/// Raises the limit on open files as far as it goes, and returns it.
+pub fn raise_file_limit() -> Result<usize> {
+    let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
+    let current = maximum;
+    rustix::process::setrlimit(Resource::Nofile, Rlimit { current, maximum })?;
+    Ok(maximum.map_or(usize::MAX, |files| files as usize))
+}

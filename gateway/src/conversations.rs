@@ -1,0 +1,144 @@
+//! Starts conversations and waits for them, without holding up the event loop.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::ops::{Deref, DerefMut};
+use std::os::fd::AsFd;
+use std::rc::Rc;
+
+use multitrans_sdk::{Allocate, Client, Conversation, ErrorKind, Principal, Result};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+type Counts = Rc<RefCell<HashMap<Principal, usize>>>;
+
+pub struct Conversations {
+    client: Client,
+    open: Counts,
+}
+
+/// A non-blocking conversation, which counts against its user's share.
+pub struct Call {
+    conversation: Conversation,
+    _share: Share,
+}
+
+struct Share(Counts, Principal);
+
+impl Conversations {
+    pub fn new(client: Client) -> Self {
+        let open = Counts::default();
+        Self { client, open }
+    }
+
+    /// `most` bounds one user's conversations, so that others still find a connection.
+    pub async fn allocate(&self, allocate: Allocate, most: usize) -> Result<Call> {
+        let share = self.take_share(&allocate.principal, most)?;
+        let mut conversation = match self.client.try_allocate(&allocate) {
+            Some(conversation) => conversation,
+            None => {
+                let client = self.client.clone();
+                off_the_loop(move || client.allocate(allocate)).await??
+            }
+        };
+        conversation.set_nonblocking(true);
+        conversation.defer_reconnection();
+        Ok(Call {
+            conversation,
+            _share: share,
+        })
+    }
+
+    fn take_share(&self, principal: &Principal, most: usize) -> Result<Share> {
+        let mut open = self.open.borrow_mut();
+        let count = open.entry(principal.clone()).or_default();
+        if *count >= most {
+            return Err(ErrorKind::QueueFull.because(format!(
+                "one user may have {most} requests in the gateway, a quarter of `max_connections`"
+            )));
+        }
+        *count += 1;
+        Ok(Share(self.open.clone(), principal.clone()))
+    }
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        let mut open = self.0.borrow_mut();
+        match open.get_mut(&self.1) {
+            Some(count) if *count > 1 => *count -= 1,
+            _ => drop(open.remove(&self.1)),
+        }
+    }
+}
+
+impl Deref for Call {
+    type Target = Conversation;
+
+    fn deref(&self) -> &Conversation {
+        &self.conversation
+    }
+}
+
+impl DerefMut for Call {
+    fn deref_mut(&mut self) -> &mut Conversation {
+        &mut self.conversation
+    }
+}
+
+/// After `WouldBlock`, resolves when the calls that blocked are worth repeating.
+pub async fn ready(conversation: &mut Conversation) -> Result<()> {
+    if let Some(reconnect) = conversation.reconnection() {
+        return conversation.resume(off_the_loop(reconnect).await?);
+    }
+    // Most answers come while the other connections have their turn, or just after.
+    tokio::task::yield_now().await;
+    if !conversation.wait_briefly() && conversation.arm()? {
+        #[expect(
+            deprecated,
+            reason = "unsound only for a raw descriptor, and this one is borrowed"
+        )]
+        let descriptor = AsyncFd::with_interest(conversation.as_fd(), Interest::READABLE)?;
+        drop(descriptor.readable().await?);
+    }
+    Ok(())
+}
+
+pub async fn off_the_loop<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<T> {
+    let done = tokio::task::spawn_blocking(work).await;
+    done.map_err(|error| ErrorKind::System.because(error))
+}
+
+/// Turns `WouldBlock` into `None`.
+pub fn unless_blocked<T>(result: Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+/// The name of an error in metrics, in HTTP answers and between partners.
+pub fn reason(kind: ErrorKind) -> &'static str {
+    let known = REASONS.iter().find(|(known, _)| *known == kind);
+    known.map_or("system", |(_, name)| name)
+}
+
+pub const REASONS: [(ErrorKind, &str); 15] = [
+    (ErrorKind::Deallocated, "deallocated"),
+    (ErrorKind::Unreachable, "unreachable"),
+    (ErrorKind::UnknownTp, "unknown-tp"),
+    (ErrorKind::NotAllowed, "not-allowed"),
+    (ErrorKind::Disabled, "disabled"),
+    (ErrorKind::QueueFull, "queue-full"),
+    (ErrorKind::QueueTimeout, "queue-timeout"),
+    (ErrorKind::StartFailed, "start-failed"),
+    (ErrorKind::TryLater, "try-later"),
+    (ErrorKind::Abended, "abended"),
+    (ErrorKind::TimedOut, "timed-out"),
+    (ErrorKind::Cancelled, "cancelled"),
+    (ErrorKind::LinkLost, "link-lost"),
+    (ErrorKind::Protocol, "protocol"),
+    (ErrorKind::Parameter, "parameter"),
+];

@@ -1,0 +1,110 @@
+//! Keeps a page on another site from calling with the login that a browser adds by itself.
+
+use hyper::http::request::Parts;
+use hyper::{Method, StatusCode};
+
+use super::answer::Refusal;
+
+/// Programs send none of the headers that this goes by, and pass.
+pub fn check(head: &Parts, allow_origins: &[String], allow_links: bool) -> Result<(), Refusal> {
+    let header = |name| {
+        let value = head.headers.get(name)?;
+        Some(value.to_str().unwrap_or_default())
+    };
+    let origin = header("origin").or_else(|| header("referer").map(origin_of));
+    let is_allowed = |origin: &str| allow_origins.iter().any(|o| o.eq_ignore_ascii_case(origin));
+    let is_foreign = match (header("sec-fetch-site"), origin) {
+        (Some("same-origin" | "none"), _) | (None, None) => false,
+        (_, Some(origin)) if is_allowed(origin) => false,
+        (Some(_), _) => true,
+        // Over plain HTTP, browsers say only where the page came from.
+        (None, Some(origin)) => !(origin.split_once("://").zip(header("host")))
+            .is_some_and(|((_, theirs), ours)| theirs.eq_ignore_ascii_case(ours)),
+    };
+    let is_link = || {
+        head.method == Method::GET
+            && header("origin").is_none()
+            && header("sec-fetch-dest").is_none_or(|destination| destination == "document")
+    };
+    if !is_foreign || (allow_links && is_link()) {
+        return Ok(());
+    }
+    Err(Refusal::new(
+        StatusCode::FORBIDDEN,
+        "cross-site",
+        "a page on another site made this request. Enter the address yourself; an operator can \
+         set `allow_links` or `allow_origins`, and a proxy must pass the Host header on",
+    ))
+}
+
+fn origin_of(url: &str) -> &str {
+    url.match_indices('/')
+        .nth(2)
+        .map_or(url, |(at, _)| &url[..at])
+}
+
+#[cfg(test)]
+mod tests {
+    fn passes(method: &str, headers: &str, allow_links: bool) -> bool {
+        let request = hyper::Request::builder().method(method);
+        let lines = headers.split(';').filter_map(|line| line.split_once('='));
+        let request = lines.fold(request.header("host", "a.org"), |r, (k, v)| r.header(k, v));
+        let (head, ()) = request.body(()).unwrap().into_parts();
+        super::check(&head, &["https://friend.org".into()], allow_links).is_ok()
+    }
+
+    #[test]
+    fn only_links_come_from_other_sites_and_only_where_allowed() {
+        for (method, headers, strict, with_links) in [
+            ("POST", "", true, true),
+            ("POST", "sec-fetch-site=same-origin", true, true),
+            ("GET", "sec-fetch-site=none", true, true),
+            ("POST", "origin=http://A.org", true, true),
+            ("GET", "referer=http://a.org/x/y", true, true),
+            (
+                "POST",
+                "sec-fetch-site=cross-site;origin=https://friend.org",
+                true,
+                true,
+            ),
+            (
+                "POST",
+                "sec-fetch-site=cross-site;origin=https://a.org",
+                false,
+                false,
+            ),
+            (
+                "POST",
+                "sec-fetch-site=same-site;sec-fetch-dest=document",
+                false,
+                false,
+            ),
+            ("POST", "origin=null", false, false),
+            ("POST", "origin=http://a.org:8080", false, false),
+            ("POST", "origin=https://friend.org.b.org", false, false),
+            (
+                "GET",
+                "sec-fetch-site=cross-site;sec-fetch-dest=image",
+                false,
+                false,
+            ),
+            (
+                "GET",
+                "sec-fetch-site=cross-site;sec-fetch-dest=iframe",
+                false,
+                false,
+            ),
+            ("GET", "origin=http://b.org", false, false),
+            (
+                "GET",
+                "sec-fetch-site=cross-site;sec-fetch-dest=document",
+                false,
+                true,
+            ),
+            ("GET", "referer=http://b.org/a.org", false, true),
+        ] {
+            let verdicts = [false, true].map(|links| passes(method, headers, links));
+            assert_eq!(verdicts, [strict, with_links], "{method} {headers}");
+        }
+    }
+}

@@ -1,0 +1,85 @@
+//! Holds a reply that comes before its request has ended.
+//!
+//! Most clients, nginx among them, do not send and receive at once. So a filter such as `gzip`
+//! would stall on a large request, unless its output waits somewhere.
+
+use std::cell::Cell;
+use std::io;
+use std::rc::Rc;
+
+use tokio::fs::File;
+use tokio::io::{AsyncReadExt, AsyncSeekExt, AsyncWriteExt};
+
+pub struct Spool {
+    /// It has no name, so nothing is left behind.
+    file: Option<File>,
+    length: u64,
+    is_rewound: bool,
+    /// The length of all spools together.
+    total: Rc<Cell<u64>>,
+    limit: u64,
+}
+
+impl Spool {
+    pub fn new(total: Rc<Cell<u64>>, limit: u64) -> Self {
+        Self {
+            file: None,
+            length: 0,
+            is_rewound: false,
+            total,
+            limit,
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.file.is_none()
+    }
+
+    pub async fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
+        let length = bytes.len() as u64;
+        if self.total.get() + length > self.limit {
+            return Err(io::Error::other("the gateway's `spool_limit` is reached"));
+        }
+        self.length += length;
+        self.total.update(|total| total + length);
+        let file = match &mut self.file {
+            Some(file) => file,
+            none => none.insert(
+                tokio::task::spawn_blocking(tempfile::tempfile)
+                    .await??
+                    .into(),
+            ),
+        };
+        file.write_all(bytes).await?;
+        file.flush().await
+    }
+
+    /// The next bytes, from the start. The spool is empty once it has returned none.
+    pub async fn read(&mut self, most: usize) -> io::Result<Vec<u8>> {
+        let mut bytes = Vec::with_capacity(most);
+        if let Some(file) = &mut self.file {
+            if !std::mem::replace(&mut self.is_rewound, true) {
+                file.rewind().await?;
+            }
+            if file.read_buf(&mut bytes).await? == 0 {
+                self.release();
+            }
+        }
+        Ok(bytes)
+    }
+
+    fn release(&mut self) {
+        let length = std::mem::take(&mut self.length);
+        if let Some(file) = self.file.take() {
+            // Freeing gigabytes takes the file system a while.
+            tokio::task::spawn_blocking(move || drop(file));
+        }
+        self.total.update(|total| total - length);
+    }
+}
+
+impl Drop for Spool {
+    fn drop(&mut self) {
+        self.release();
+    }
+}

@@ -1,0 +1,73 @@
+//! The part of the configuration that a reload replaces, ready for use.
+
+use std::collections::{BTreeMap, HashSet};
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use hyper::header::HeaderName;
+use multitrans_profiles::{Address, Config, Gateway, Partner};
+
+use crate::account;
+use crate::partner::wire;
+use crate::tls::{Acceptor, ClientCertificate, Credentials};
+
+pub struct Rules {
+    pub settings: Gateway,
+    pub partners: BTreeMap<String, Partner>,
+    pub proxy_uid: Option<u32>,
+    pub user_header: HeaderName,
+    /// The accounts that `[login]` tables lead to, in lower case: some directories ignore case.
+    pub mapped_accounts: HashSet<String>,
+    pub https: Option<Acceptor>,
+    pub partner_tls: Option<Acceptor>,
+}
+
+impl Rules {
+    /// Reads the certificates, and asks the directory: it may block.
+    pub fn new(config: Config) -> Result<Self> {
+        let settings = config.gateway;
+        let mut listeners = settings.http.iter().chain(&settings.https);
+        ensure!(
+            settings.proxy_user.is_none() || listeners.any(|at| matches!(at, Address::Unix(_))),
+            "only a Unix socket shows which account the proxy is: listen with --http unix:PATH, \
+             or know the proxy by its certificate, with `proxy_names`"
+        );
+        let acceptor = |listener: &Option<Address>, authority: &Option<PathBuf>, protocol, need| {
+            let files = settings.certificate.clone().zip(settings.key.clone());
+            let credentials = files.filter(|_| listener.is_some());
+            let credentials = credentials.map(|(certificate, key)| Credentials {
+                certificate,
+                key,
+                authority: authority.clone(),
+                revocations: settings.revocations.clone(),
+            });
+            credentials
+                .map(|files| files.acceptor(protocol, need))
+                .transpose()
+        };
+        let proxy = settings.proxy_user.as_deref().map(account::look_up);
+        Ok(Self {
+            https: acceptor(
+                &settings.https,
+                &settings.client_authority,
+                b"http/1.1",
+                ClientCertificate::Optional,
+            )?,
+            partner_tls: acceptor(
+                &settings.partners,
+                &settings.partner_authority,
+                wire::PROTOCOL,
+                ClientCertificate::Required,
+            )?,
+            proxy_uid: proxy.transpose()?.map(|user| user.uid),
+            user_header: settings.user_header.parse()?,
+            mapped_accounts: settings
+                .logins
+                .values()
+                .map(|name| name.to_lowercase())
+                .collect(),
+            partners: config.partners,
+            settings,
+        })
+    }
+}

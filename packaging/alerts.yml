@@ -1,0 +1,47 @@
+# Sample Prometheus alert rules for the metrics of `multitrans gateway --metrics ADDRESS`.
+groups:
+  - name: multitrans
+    rules:
+      - alert: MultitransSchedulerDown
+        expr: multitrans_up == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "The scheduler behind {{ $labels.instance }} does not answer."
+
+      - alert: MultitransQueueNearlyFull
+        expr: multitrans_class_queued / multitrans_class_queue_limit > 0.4
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Class {{ $labels.class }} is near one user's share of its queue. Raise its max, or find the slow TP."
+
+      - alert: MultitransRequestsFailing
+        expr: >
+          sum without (outcome) (rate(multitrans_requests_total{outcome=~"abended|timed_out|refused"}[5m]))
+          / sum without (outcome) (rate(multitrans_requests_total[5m])) > 0.05
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Over 5% of the requests for {{ $labels.tp }} fail. See `multitrans logs`."
+
+      - alert: MultitransSlow
+        expr: histogram_quantile(0.99, rate(multitrans_latency_seconds_bucket[5m])) > 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Over 1% of the conversations with {{ $labels.tp }} take more than a second."
+
+      - alert: MultitransNeedsAttention
+        expr: multitrans_warnings > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "`multitrans status` shows warnings on {{ $labels.instance }}."
+
+      - alert: MultitransGatewayCrowded
+        expr: multitrans_gateway_connections / multitrans_gateway_max_connections > 0.9
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The gateway at {{ $labels.instance }} is near its max_connections."

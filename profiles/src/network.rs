@@ -1,0 +1,226 @@
+//! The settings that reach beyond the local socket, as checked values.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::program::OWN_NAME;
+use crate::{Config, Limits, Profile, Schedule};
+
+/// What `multitrans gateway` listens on, and whom it believes.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Gateway {
+    /// The account that a gateway started as root runs as.
+    pub run_as: Option<String>,
+    pub http: Option<Address>,
+    pub https: Option<Address>,
+    pub partners: Option<Address>,
+    pub metrics: Option<Address>,
+    pub agent_check: Option<Address>,
+    pub certificate: Option<PathBuf>,
+    pub key: Option<PathBuf>,
+    /// Issues the certificates of users and proxies.
+    pub client_authority: Option<PathBuf>,
+    /// Issues the certificates of partners.
+    pub partner_authority: Option<PathBuf>,
+    pub revocations: Option<PathBuf>,
+    /// The account whose user header is believed, on a Unix socket.
+    pub proxy_user: Option<String>,
+    /// The DNS names whose user header is believed, over TLS. In lower case.
+    pub proxy_names: Vec<String>,
+    /// In lower case.
+    pub user_header: String,
+    pub login_suffix: Option<String>,
+    /// In lower case.
+    pub allow_origins: Vec<String>,
+    /// Whether `/tp/NAME` is served.
+    pub serve_tp: bool,
+    pub max_connections: u32,
+    pub client_timeout: Duration,
+    /// Bytes of replies that may wait on disk for their requests to end.
+    pub spool_limit: u64,
+    /// The classes that readiness and the agent check go by. Empty: all.
+    pub watch_classes: Vec<String>,
+    /// Keyed by path, which has no closing slash: the root is empty.
+    pub mounts: BTreeMap<String, Mount>,
+    /// Accounts, by login name.
+    pub logins: BTreeMap<String, String>,
+}
+
+/// A TP that gets whole HTTP requests.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Mount {
+    pub tp: String,
+    /// A link on another site may open a page here, with the user's login.
+    pub allow_links: bool,
+}
+
+/// Another host, or several behind one address.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Partner {
+    /// The DNS name in its certificate, in lower case.
+    pub name: String,
+    /// `HOST:PORT`, if we call it.
+    pub address: Option<String>,
+    /// The class of the relays that call it.
+    pub class: String,
+    pub keepalive: Duration,
+    /// Whether it may call us.
+    pub inbound: bool,
+    /// The users that it may act for. With none, its requests have no user.
+    pub may_assert: Vec<String>,
+    pub may_assert_anyone: bool,
+}
+
+/// The account and the certificate with which this host calls its partners.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Relay {
+    pub generic_id: String,
+    pub certificate: PathBuf,
+    pub key: PathBuf,
+    pub authority: PathBuf,
+    pub revocations: Option<PathBuf>,
+}
+
+/// The part of a destination that lies on a partner.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Remote {
+    pub partner: String,
+    /// The TP's name there.
+    pub tp: String,
+    pub allow_everyone: bool,
+    pub allow_users: Vec<String>,
+    pub allow_groups: Vec<String>,
+    pub anonymous: bool,
+}
+
+/// Where to listen.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Address {
+    /// `HOST:PORT`
+    Tcp(String),
+    Unix(PathBuf),
+}
+
+impl Default for Gateway {
+    fn default() -> Self {
+        Self {
+            run_as: None,
+            http: None,
+            https: None,
+            partners: None,
+            metrics: None,
+            agent_check: None,
+            certificate: None,
+            key: None,
+            client_authority: None,
+            partner_authority: None,
+            revocations: None,
+            proxy_user: None,
+            proxy_names: Vec::new(),
+            user_header: "x-remote-user".into(),
+            login_suffix: None,
+            allow_origins: Vec::new(),
+            serve_tp: true,
+            max_connections: 4096,
+            // Longer than proxies keep an idle connection, so that they close it first.
+            client_timeout: Duration::from_secs(75),
+            spool_limit: 8 << 30,
+            watch_classes: Vec::new(),
+            mounts: BTreeMap::new(),
+            logins: BTreeMap::new(),
+        }
+    }
+}
+
+impl Mount {
+    /// The key in [`Gateway::mounts`] for a path as people write it. The error is advice.
+    pub fn key(path: &str) -> Result<String, &'static str> {
+        let key = path.strip_suffix('/').unwrap_or(path);
+        let plain = |c: char| c.is_ascii_alphanumeric() || "-._~".contains(c);
+        let sound = |part: &str| !matches!(part, "" | "." | "..") && part.chars().all(plain);
+        if path.starts_with('/') && key.split('/').skip(1).all(sound) {
+            return Ok(key.to_owned());
+        }
+        Err("write a path such as \"/files\", of ASCII letters, digits and - . _ ~")
+    }
+}
+
+impl FromStr for Address {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match (text.strip_prefix("unix:"), text.rsplit_once(':')) {
+            (Some(path), _) if !path.is_empty() => Ok(Self::Unix(path.into())),
+            (None, Some((host, port))) if is_host(host) && port.parse::<u16>().is_ok() => {
+                Ok(Self::Tcp(text.into()))
+            }
+            _ => Err("write HOST:PORT, as in 127.0.0.1:8080 or [::]:8080, or unix:PATH"),
+        }
+    }
+}
+
+fn is_host(host: &str) -> bool {
+    !host.is_empty() && !host.contains(|c: char| c == '/' || c.is_whitespace() || c.is_control())
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Tcp(address) => f.write_str(address),
+            Self::Unix(path) => write!(f, "unix:{}", path.display()),
+        }
+    }
+}
+
+/// The name of the relay behind a destination. No profile file can claim a name with a `!`.
+pub(crate) fn relay_name(partner: &str, destination: &str) -> String {
+    format!("{partner}!{destination}")
+}
+
+/// A profile for each destination on a partner. Its shells carry the conversations there.
+pub(crate) fn relay_profiles<'a>(
+    config: &'a Config,
+    main_file: &'a Path,
+) -> impl Iterator<Item = Profile> + 'a {
+    config.destinations.values().filter_map(|destination| {
+        let (remote, relay) = (destination.remote.as_ref()?, config.relay.as_ref()?);
+        let partner = config.partners.get(&remote.partner)?;
+        let mut program = vec![
+            OWN_NAME.to_owned(),
+            "relay".to_owned(),
+            format!("--address={}", partner.address.as_ref()?),
+            format!("--name={}", partner.name),
+            format!("--tp={}", remote.tp),
+            format!("--keepalive-ms={}", partner.keepalive.as_millis()),
+            format!("--certificate={}", relay.certificate.display()),
+            format!("--key={}", relay.key.display()),
+            format!("--authority={}", relay.authority.display()),
+        ];
+        let revocations = relay.revocations.iter();
+        program.extend(revocations.map(|path| format!("--revocations={}", path.display())));
+        Some(Profile {
+            path: main_file.to_owned(),
+            name: destination.tp.clone(),
+            is_relay: true,
+            schedule: Schedule::MultiTrans,
+            generic_id: Some(relay.generic_id.clone()),
+            class: partner.class.clone(),
+            program,
+            allow_everyone: remote.allow_everyone,
+            allow_users: remote.allow_users.clone(),
+            allow_groups: remote.allow_groups.clone(),
+            anonymous: remote.anonymous,
+            limits: Limits {
+                // The TP's own profile, on the partner, limits the conversation.
+                conversation_timeout: Duration::from_hours(366 * 24),
+                ..Limits::default()
+            },
+            ..Profile::default()
+        })
+    })
+}

@@ -1,0 +1,159 @@
+//! Whom a request runs as.
+
+use super::*;
+
+const TLS: &str = "https = '127.0.0.1:8443'\ncertificate = 'server.pem'\nkey = 'server.key'\n\
+                   client_authority = 'ca.pem'\nproxy_names = ['Front.example']\n";
+const WHO: &str = "--cacert ca.pem -d user https://localhost:8443/tp/PROBE";
+
+#[test]
+fn the_header_counts_once_per_request_and_only_from_the_proxy() {
+    let host = host!();
+    prepare(&host);
+    let _running = start(&host, "");
+    let mut proxy = Connection::open(&host, PROXY);
+    let mut ask = |headers: &str| proxy.post("PROBE", headers, "uid").answer();
+    for user in [ALICE, BOB, GENERIC, ALICE] {
+        let header = if user == GENERIC {
+            String::new()
+        } else {
+            header_for(user)
+        };
+        assert_eq!(ask(&header).ok(), user.uid.to_string());
+    }
+    assert_eq!(ask("x-REMOTE-user: bob\r\n").ok(), BOB.uid.to_string());
+    assert_eq!(ask("X-Remote-User:\r\n").ok(), GENERIC.uid.to_string());
+
+    let ask = |account, headers| {
+        Connection::open(&host, account)
+            .post("PROBE", headers, "uid")
+            .answer()
+    };
+    for headers in [
+        "X-Remote-User: alice\r\nX-Remote-User: bob\r\n",
+        "X-Remote-User: alice\r\nX_Remote_User: bob\r\n",
+        "X-Remote_User: bob\r\n",
+        "X.Remote.User: bob\r\n",
+        "X-Remote-User: alice, bob\r\n",
+    ] {
+        ask(PROXY, headers).refused(400, "bad-request");
+    }
+    ask(PROXY, "X-Remote-User: root\r\n").refused(403, "not-allowed");
+    ask(PROXY, "X-Remote-User: nemo\r\n").refused(403, "not-allowed");
+    ask(BOB, "X-Remote-User: alice\r\n").refused(403, "identity");
+    ask(GATEWAY, "X-Remote-User: alice\r\n").refused(403, "identity");
+    assert_eq!(ask(BOB, "").ok(), GENERIC.uid.to_string());
+    ask(PROXY, "X-Remote-User: alice\r\nOrigin: https://b\r\n").refused(403, "cross-site");
+    ask(PROXY, "X-Remote-User: alice\r\nOrigin: https://a\r\n").ok();
+}
+
+#[test]
+fn logins_map_to_accounts_and_never_share_one_by_chance() {
+    let host = host!();
+    prepare(&host);
+    let _running = start(
+        &host,
+        "user_header = 'Login'\nlogin_suffix = '@HERE'\n[login.'CN=Rob,O=There']\nmaps_to = 'bob'",
+    );
+    let ask = |login| {
+        Connection::open(&host, PROXY)
+            .post("PROBE", &format!("Login: {login}\r\n"), "user")
+            .answer()
+    };
+    assert_eq!(ask("alice@HERE").ok(), "alice");
+    assert_eq!(ask("CN=Rob,O=There").ok(), "bob");
+    for login in ["alice", "alice@THERE", "@HERE", "bob@HERE", "Bob@HERE"] {
+        ask(login).refused(403, "identity");
+    }
+}
+
+fn certify_all(host: &Host) {
+    certify(host, "ca", None, "/CN=ca", "");
+    certify(host, "server", Some("ca"), "/CN=server", "localhost");
+    certify(host, "alice", Some("ca"), "/O=Example/CN=alice", "");
+}
+
+fn holding(file: &str) -> String {
+    format!("--cert {file}.pem --key {file}.key {WHO}")
+}
+
+#[test]
+fn a_certificate_names_a_user_or_the_proxy() {
+    let host = host!();
+    prepare(&host);
+    certify_all(&host);
+    certify(&host, "front", Some("ca"), "/CN=carol", "front.example");
+    certify(&host, "wild", Some("ca"), "/CN=carol", "*.example");
+    certify(&host, "twins", Some("ca"), "/CN=alice/CN=bob", "");
+    certify(&host, "other", None, "/CN=ca", "");
+    certify(&host, "forged", Some("other"), "/CN=alice", "");
+    let _running = start(&host, TLS);
+    let as_bob = |arguments: &str| fetch(&host, &format!("-H X-Remote-User:bob {arguments}"));
+
+    assert_eq!(fetch(&host, &holding("alice")).ok(), "alice");
+    assert_eq!(fetch(&host, WHO).ok(), "none");
+    assert_eq!(fetch(&host, &holding("front")).ok(), "none");
+    assert_eq!(as_bob(&holding("front")).ok(), "bob");
+    for arguments in [WHO, &holding("alice"), &holding("wild")] {
+        as_bob(arguments).refused(403, "identity");
+    }
+    fetch(&host, &holding("twins")).refused(403, "identity");
+    let forged = curl(&host, &holding("forged")).output().unwrap();
+    assert!(!forged.status.success() && forged.stdout.is_empty());
+}
+
+#[test]
+fn certificates_reload_and_a_revocation_reaches_an_open_connection() {
+    let host = host!();
+    prepare(&host);
+    certify_all(&host);
+    let (gateway, _scheduler) = start(&host, TLS);
+    certify(&host, "server", Some("ca"), "/CN=renewed", "localhost");
+    gateway.reload();
+    let server = || String::from_utf8(curl(&host, WHO).arg("-v").output().unwrap().stderr).unwrap();
+    assert_mentions!(server(), "CN=renewed");
+    let key = fs::read_to_string(host.path("server.key")).unwrap();
+    host.write("server.key", "half writ");
+    gateway.reload();
+    assert_mentions!(gateway.log(), "server.key holds no unencrypted private key");
+    assert_mentions!(server(), "CN=renewed");
+    host.write(
+        "server.key",
+        &format!("\u{feff}{}", key.replace('\n', "\r\n")),
+    );
+
+    // Two requests on one connection, with the reload during the first.
+    let (wait, release) = latch(&host);
+    let mut twice = curl(
+        &host,
+        "--cert alice.pem --key alice.key --cacert ca.pem -w [%{http_code},%{num_connects}]",
+    );
+    twice
+        .args(["-d", &wait])
+        .args(["https://localhost:8443/tp/PROBE"; 2]);
+    let twice = twice.stdout(std::process::Stdio::piped()).spawn().unwrap();
+    await_conversations(&host, 1);
+    revoke(&host, "alice");
+    configure(&host, &format!("{TLS}revocations = 'revoked.pem'"));
+    gateway.reload();
+    release();
+    assert_mentions!(
+        twice.wait_with_output().unwrap().succeeds(),
+        "[200,1]",
+        "[403,0]"
+    );
+    assert!(
+        !curl(&host, &holding("alice"))
+            .output()
+            .unwrap()
+            .status
+            .success()
+    );
+
+    tool(&host, "chmod", "o+r server.key")
+        .output()
+        .unwrap()
+        .succeeds();
+    gateway.reload();
+    assert_mentions!(gateway.log(), "every user can read the key");
+}

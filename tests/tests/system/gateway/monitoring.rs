@@ -1,0 +1,122 @@
+//! Metrics, health and the agent check.
+
+use std::net::TcpStream;
+
+use multitrans_protocol::operator::{ClassChange, Command as Operation};
+
+use super::*;
+
+const LISTENERS: &str = "metrics = '127.0.0.1:9462'\nagent_check = '127.0.0.1:9463'\n";
+const ALERTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../packaging/alerts.yml");
+
+fn get(host: &Host, path: &str) -> Answer {
+    fetch(host, &format!("http://127.0.0.1:9462{path}"))
+}
+
+#[test]
+fn metrics_satisfy_promtool_and_feed_every_alert() {
+    let host = host!();
+    prepare(&host);
+    host.script_profile("SAY\"A", "exit 1", "");
+    let _running = start(&host, LISTENERS);
+    for _ in 0..3 {
+        post(&host, ALICE, "ECHO", "four").ok();
+    }
+    post(&host, ALICE, "SAY%22A", "").refused(502, "abended");
+    post(&host, ALICE, "NONE", "").refused(404, "unknown-tp");
+    await_conversations(&host, 0);
+
+    let metrics = get(&host, "/metrics").ok();
+    assert_mentions!(
+        metrics,
+        "multitrans_up 1\n",
+        "multitrans_class_queued{class=\"default\"} 0\n",
+        "multitrans_shells{class=\"default\",tp=\"ECHO\",state=\"idle\"} ",
+        "multitrans_requests_total{tp=\"ECHO\",outcome=\"succeeded\"} 3\n",
+        "multitrans_requests_total{tp=\"SAY\\\"A\",outcome=\"abended\"} 1\n",
+        "multitrans_latency_seconds_bucket{tp=\"ECHO\",le=\"+Inf\"} 3\n",
+        "multitrans_received_bytes_total{tp=\"ECHO\"} 12\n",
+        "multitrans_gateway_http_responses_total{code=\"200\"} 3\n",
+        "multitrans_gateway_http_errors_total{reason=\"unknown-tp\"} 1\n",
+    );
+    assert!(!metrics.contains("alice"));
+    let input = File::open(host.write("metrics", &metrics)).unwrap();
+    tool(&host, "promtool", "check metrics")
+        .stdin(input)
+        .output()
+        .unwrap()
+        .succeeds();
+
+    // promtool reads OpenMetrics only to import it, for which each sample needs a time.
+    let open = fetch(
+        &host,
+        "-H Accept:application/openmetrics-text http://127.0.0.1:9462/metrics",
+    );
+    assert_mentions!(
+        open.head,
+        "content-type: application/openmetrics-text; version=1.0.0"
+    );
+    let stamp = |line: &str| format!("{line}{}\n", if line.starts_with('#') { "" } else { " 1" });
+    host.write("open", &open.ok().lines().map(stamp).collect::<String>());
+    tool(
+        &host,
+        "promtool",
+        "tsdb create-blocks-from openmetrics open blocks",
+    )
+    .output()
+    .unwrap()
+    .succeeds();
+
+    tool(&host, "promtool", "check rules")
+        .arg(ALERTS)
+        .output()
+        .unwrap()
+        .succeeds();
+    let rules = fs::read_to_string(ALERTS).unwrap();
+    let words = rules.split(|c: char| !c.is_alphanumeric() && c != '_');
+    for name in words.filter(|word| word.starts_with("multitrans_")) {
+        assert!(
+            metrics
+                .lines()
+                .any(|line| line.split([' ', '{']).next() == Some(name)),
+            "{name}"
+        );
+    }
+}
+
+#[test]
+fn readiness_and_the_agent_follow_load_drain_and_death() {
+    let host = host!();
+    prepare(&host);
+    let (_gateway, scheduler) = start(&host, &format!("{LISTENERS}[class.default]\nmax = 1"));
+    let expect = |word: &str, status| {
+        wait_until(word, || {
+            let answer = std::io::read_to_string(TcpStream::connect("127.0.0.1:9463").unwrap());
+            answer.unwrap().starts_with(word)
+        });
+        assert_eq!(
+            [get(&host, "/readyz").status, get(&host, "/healthz").status],
+            [status, 200]
+        );
+    };
+    expect("up ready 100%\n", 200);
+    let (wait, release) = latch(&host);
+    let mut busy = Connection::open(&host, PROXY);
+    busy.post("PROBE", "", &wait);
+    expect("up ready 50%\n", 200);
+    release();
+    let change = |change| {
+        host.operate::<u32>(Operation::Class {
+            name: "default".into(),
+            change,
+        })
+    };
+    change(ClassChange::Drain);
+    expect("drain\n", 503);
+    post(&host, ALICE, "ECHO", "").refused(503, "try-later");
+    change(ClassChange::Resume);
+    expect("up ready 100%\n", 200);
+    scheduler.kill();
+    expect("down", 503);
+    assert_mentions!(get(&host, "/metrics").ok(), "multitrans_up 0\n");
+}

@@ -1,0 +1,77 @@
+//! Clients that are slow, silent or many.
+
+use super::*;
+
+#[test]
+fn a_slow_client_holds_no_shell_for_a_small_body() {
+    let host = host!();
+    prepare(&host);
+    let _running = start(&host, "[class.default]\nmax = 1");
+    let body = "x".repeat(256 << 10);
+    let (mut sender, mut reader) = (
+        Connection::open(&host, PROXY),
+        Connection::open(&host, PROXY),
+    );
+    sender
+        .begin("ECHO", &header_for(ALICE), body.len())
+        .send(&body[1..]);
+    reader.post("ECHO", &header_for(CAROL), &body);
+    wait_until("the unread reply to free its shell", || {
+        host.bill(CAROL, "ECHO").succeeded == 1
+    });
+    assert_eq!(post(&host, BOB, "ECHO", "served").ok(), "served");
+    assert_eq!(host.bill(ALICE, "ECHO").conversations(), 0);
+    assert!(sender.send("x").answer().ok() == body && reader.answer().ok() == body);
+}
+
+#[test]
+fn silent_connections_make_way_and_one_user_gets_a_quarter() {
+    let host = host!();
+    prepare(&host);
+    let _running = start(&host, "max_connections = 8");
+    let (wait, release) = latch(&host);
+    let waiting = [(); 2].map(|()| {
+        let mut connection = Connection::open(&host, PROXY);
+        connection.post("PROBE", &header_for(ALICE), &wait);
+        connection
+    });
+    await_conversations(&host, 2);
+    post(&host, ALICE, "ECHO", "").refused(429, "queue-full");
+
+    let mut silent: Vec<_> = (0..100).map(|_| Connection::open(&host, CAROL)).collect();
+    assert_eq!(post(&host, BOB, "ECHO", "served").ok(), "served");
+    assert!(
+        silent[..90]
+            .iter_mut()
+            .all(|connection| connection.rest().is_empty())
+    );
+    release();
+    for mut connection in waiting {
+        connection.answer().ok();
+    }
+}
+
+#[test]
+fn a_client_is_timed_out_but_not_while_it_waits_for_a_tp() {
+    let host = host!();
+    prepare(&host);
+    host.script_profile("ENDLESS", "exec yes", "");
+    let (gateway, _scheduler) = start(&host, "client_timeout = '1s'");
+    let (wait, release) = latch(&host);
+    let open = || Connection::open(&host, PROXY);
+    let (mut patient, mut deaf) = (open(), open());
+    patient.post("PROBE", &header_for(ALICE), &wait);
+    deaf.post("ENDLESS", &header_for(BOB), "")
+        .read_through("\r\n\r\n");
+    let (mut in_head, mut in_body) = (open(), open());
+    in_head.send("POST /tp/ECHO HT");
+    in_body.begin("ECHO", &header_for(CAROL), 10).send("half");
+    assert_eq!([in_head.rest(), in_body.rest()], ["", ""]);
+    await_conversations(&host, 1);
+    assert!(peak_mebibytes(&gateway) < 40);
+    release();
+    patient.answer().ok();
+
+    let long = format!("Cookie: {}\r\n", "x".repeat(140 << 10));
+    assert_mentions!(open().begin("ECHO", &long, 0).read_through("\r\n"), "431");
+}
