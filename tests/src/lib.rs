@@ -4,9 +4,9 @@
 
 mod accounts;
 mod host;
+mod improvise;
 pub mod mail_story;
 mod python;
-mod improvise;
 mod scheduler;
 
 use std::io::Write;

@@ -1,7 +1,7 @@
 //! A calling process. One loop times and checks the calls of both sides; only the [`Way`] differs.
 
-mod cpic;
 mod beanstalk;
+mod cpic;
 mod fastcgi;
 pub mod http;
 mod way;

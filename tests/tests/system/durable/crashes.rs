@@ -63,9 +63,7 @@ impl<'a> Bank<'a> {
     fn kill(&mut self, victim: Victim, shell: Option<u32>, while_down: impl FnOnce()) {
         match victim {
             // The shell may have ended by itself.
-            Victim::Shell => {
-                drop(shell.map(|pid| kill(Pid::from_raw(pid as i32), Signal::SIGKILL)))
-            }
+            Victim::Shell => _ = shell.map(|pid| kill(Pid::from_raw(pid as i32), Signal::SIGKILL)),
             Victim::Scheduler => self.scheduler.take().unwrap().kill(),
             Victim::Postgres => self.postgres.crash(),
             Victim::MariaDb => self.mariadb.crash(),
