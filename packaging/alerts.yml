@@ -32,6 +32,37 @@ groups:
         annotations:
           summary: "Over 1% of the conversations with {{ $labels.tp }} take more than a second."
 
+      - alert: MultitransStoreDown
+        expr: multitrans_durable_up == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} can't use the store of durable requests. `multitrans queue list` says why."
+
+      - alert: MultitransBacklog
+        expr: multitrans_durable_overdue_seconds > 900
+        labels: {severity: warning}
+        annotations:
+          summary: "A durable request to {{ $labels.tp }} has been due for over 15 minutes."
+
+      - alert: MultitransDeadRequests
+        expr: multitrans_durable_dead > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.tp }} has dead requests. See `multitrans queue list --state dead`."
+
+      - alert: MultitransInDoubt
+        expr: multitrans_in_doubt_oldest_seconds > 300
+        labels: {severity: warning}
+        annotations:
+          summary: "A transaction has been {{ $labels.state }} for over 5 minutes, and may hold locks. See `multitrans xa list`."
+
+      - alert: MultitransTransactionNeedsRepair
+        expr: multitrans_in_doubt{state=~"damaged|unknown"} > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "A transaction is {{ $labels.state }}, and only a person can settle it. See `multitrans xa list`."
+
       - alert: MultitransNeedsAttention
         expr: multitrans_warnings > 0
         for: 15m

@@ -3,7 +3,7 @@
 mod counters;
 mod metrics;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
@@ -13,8 +13,9 @@ use hyper::header::{ACCEPT, CONTENT_TYPE, HeaderValue};
 use hyper::{Request, StatusCode};
 use multitrans_os::clock;
 use multitrans_protocol::control::Hello;
-use multitrans_protocol::operator::{Command, Status};
+use multitrans_protocol::operator::{Command, QueueStatus, Status};
 use multitrans_sdk::{Result, connection};
+use serde::de::DeserializeOwned;
 use tokio::io::AsyncWriteExt;
 use tokio::sync::Mutex;
 
@@ -31,28 +32,46 @@ const STATUS_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Asks the scheduler how it is.
 pub struct Observer {
+    status: Question<Status>,
+    queue: Question<QueueStatus>,
+}
+
+struct Question<T> {
     socket: PathBuf,
-    last: Mutex<Option<(Instant, Rc<Result<Status>>)>>,
+    command: Command,
+    last: Mutex<Option<(Instant, Rc<Result<T>>)>>,
 }
 
 impl Observer {
-    pub fn new(socket: PathBuf) -> Self {
-        let last = Mutex::default();
-        Self { socket, last }
+    pub fn new(socket: &Path) -> Self {
+        Self {
+            status: Question::new(socket, Command::Status),
+            queue: Question::new(socket, Command::Queue),
+        }
+    }
+}
+
+impl<T: DeserializeOwned + Send + 'static> Question<T> {
+    fn new(socket: &Path, command: Command) -> Self {
+        Self {
+            socket: socket.into(),
+            command,
+            last: Mutex::default(),
+        }
     }
 
-    async fn status(&self) -> Rc<Result<Status>> {
+    async fn ask(&self) -> Rc<Result<T>> {
         let mut last = self.last.lock().await;
-        if let Some((_, status)) = last.as_ref().filter(|(at, _)| at.elapsed() < FRESH_FOR) {
-            return status.clone();
+        if let Some((_, answer)) = last.as_ref().filter(|(at, _)| at.elapsed() < FRESH_FOR) {
+            return answer.clone();
         }
-        let socket = self.socket.clone();
+        let (socket, hello) = (self.socket.clone(), Hello::Operate(self.command.clone()));
         let asking = off_the_loop(move || {
             let deadline = Some(clock::now() + STATUS_TIMEOUT);
-            Ok(connection::greet(&socket, &Hello::Operate(Command::Status), deadline)?.answer)
+            Ok(connection::greet(&socket, &hello, deadline)?.answer)
         });
-        let status = asking.await.flatten();
-        last.insert((Instant::now(), Rc::new(status))).1.clone()
+        let answer = asking.await.flatten();
+        last.insert((Instant::now(), Rc::new(answer))).1.clone()
     }
 }
 
@@ -83,7 +102,7 @@ fn readiness(status: &Result<Status>, watched: &[String]) -> Readiness {
 
 impl Gateway {
     async fn readiness(&self) -> Readiness {
-        let status = self.observer.status().await;
+        let status = self.observer.status.ask().await;
         readiness(&status, &self.rules().settings.watch_classes)
     }
 }
@@ -97,8 +116,10 @@ pub async fn serve(gateway: Rc<Gateway>, mut stream: Stream, watch: Rc<Watch>) {
                     .get(ACCEPT)
                     .and_then(|value| value.to_str().ok());
                 let format = Format::for_accepted(accepted.unwrap_or_default());
-                let status = gateway.observer.status().await;
-                let mut response = text(StatusCode::OK, metrics::render(format, &gateway, &status));
+                let Observer { status, queue } = &gateway.observer;
+                let (status, queue) = tokio::join!(status.ask(), queue.ask());
+                let page = metrics::render(format, &gateway, &status, &queue);
+                let mut response = text(StatusCode::OK, page);
                 let content_type = HeaderValue::from_static(format.content_type());
                 response.headers_mut().insert(CONTENT_TYPE, content_type);
                 return response;

@@ -88,7 +88,7 @@ pub fn serve(
         conversations: Conversations::new(Client::keeping(&config.socket, kept)),
         affordable: (files.saturating_sub(SPARE_FILES + 2 * kept) / FILES_PER_CONNECTION).max(4),
         clients: Rc::default(),
-        observer: Observer::new(config.socket.clone()),
+        observer: Observer::new(&config.socket),
         counters: Counters::default(),
         spooled: Rc::default(),
         rules: RefCell::new(Rc::new(Rules::new(config.clone())?)),

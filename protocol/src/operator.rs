@@ -43,6 +43,8 @@ pub enum Command {
     Class { name: String, change: ClassChange },
     /// Answered by `String`: the TP that the side information names. Anyone may ask.
     Destination { name: String },
+    /// Answered by [`QueueStatus`], for operators and trusted accounts.
+    Queue,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -130,6 +132,24 @@ pub struct ConversationStatus {
     /// How long it has been queued, or has run.
     pub elapsed: Duration,
     pub pid: Option<u32>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct QueueStatus {
+    /// Each TP that has a durable request pending or dead, by its name in upper case.
+    pub backlogs: Vec<Backlog>,
+    /// The state and the age of each line of `multitrans xa list`.
+    pub in_doubt: Vec<(String, Duration)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Backlog {
+    pub tp: String,
+    /// Waiting or held.
+    pub pending: u64,
+    /// How long the first of those has been due.
+    pub overdue: Duration,
+    pub dead: u64,
 }
 
 /// The upper bounds of [`TpCounters::latency`]. A last bucket holds the rest.

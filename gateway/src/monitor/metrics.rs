@@ -2,8 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
+use std::time::Duration;
 
-use multitrans_protocol::operator::{ClassStatus, LATENCY_BOUNDS, ShellState, Status, Totals};
+use multitrans_protocol::operator::{
+    Backlog, ClassStatus, LATENCY_BOUNDS, QueueStatus, ShellState, Status, Totals,
+};
 use multitrans_sdk::Result;
 
 use crate::serve::Gateway;
@@ -87,7 +90,12 @@ impl Page {
     }
 }
 
-pub fn render(format: Format, gateway: &Gateway, status: &Result<Status>) -> String {
+pub fn render(
+    format: Format,
+    gateway: &Gateway,
+    status: &Result<Status>,
+    queue: &Result<QueueStatus>,
+) -> String {
     let mut page = Page {
         format,
         text: String::new(),
@@ -99,6 +107,15 @@ pub fn render(format: Format, gateway: &Gateway, status: &Result<Status>) -> Str
         scheduler(&mut page, status);
         classes(&mut page, status);
         tps(&mut page, status);
+        page.family(
+            "durable_up",
+            "Whether the store of durable requests answers.",
+        )
+        .sample(&[], u8::from(queue.is_ok()));
+    }
+    if let Ok(queue) = queue {
+        backlogs(&mut page, queue);
+        in_doubt(&mut page, queue);
     }
     own(&mut page, gateway);
     if format == Format::OpenMetrics {
@@ -221,6 +238,48 @@ fn tps(page: &mut Page, status: &Status) {
             .saturating_add(counters.totals.run_time);
         page.suffixed("_count", &[tp], count);
         page.suffixed("_sum", &[tp], time.as_secs_f64());
+    }
+}
+
+fn backlogs(page: &mut Page, queue: &QueueStatus) {
+    let mut each = |name, help, value: fn(&Backlog) -> f64| {
+        page.family(name, help);
+        for backlog in &queue.backlogs {
+            page.sample(&[("tp", &backlog.tp)], value(backlog));
+        }
+    };
+    each(
+        "durable_pending",
+        "Durable requests that are waiting or held.",
+        |backlog| backlog.pending as f64,
+    );
+    each(
+        "durable_overdue_seconds",
+        "How long the first pending request has been due.",
+        |backlog| backlog.overdue.as_secs_f64(),
+    );
+    each(
+        "durable_dead",
+        "Durable requests that are no longer delivered.",
+        |backlog| backlog.dead as f64,
+    );
+}
+
+fn in_doubt(page: &mut Page, queue: &QueueStatus) {
+    // These are always there, so that a graph shows a zero.
+    let usual = ["committing", "damaged", "prepared", "unknown"];
+    let mut states = BTreeMap::from(usual.map(|state| (state, (0, Duration::ZERO))));
+    for (state, age) in &queue.in_doubt {
+        let (count, oldest) = states.entry(state).or_default();
+        (*count, *oldest) = (*count + 1, *age.max(oldest));
+    }
+    page.family("in_doubt", "Transactions that `multitrans xa list` shows.");
+    for (state, (count, _)) in &states {
+        page.sample(&[("state", state)], count);
+    }
+    page.family("in_doubt_oldest_seconds", "The age of the oldest of them.");
+    for (state, (_, oldest)) in &states {
+        page.sample(&[("state", state)], oldest.as_secs_f64());
     }
 }
 

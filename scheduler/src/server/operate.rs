@@ -85,6 +85,7 @@ impl Server {
                 answer(self.admission.explain(tp, user, &rights).await?)
             }
             Command::Destination { name } => answer(self.admission.destination(name)?),
+            Command::Queue => answer(self.queue.census(&rights).await?),
             Command::ProfileDirectory => match self.source.file {
                 Some(_) => answer(&self.admission.config().profile_dir),
                 None => Err(ErrorKind::Parameter

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use multitrans_protocol::control::{self, Principal, Target};
 use multitrans_protocol::link::Secret;
+use multitrans_protocol::operator::QueueStatus;
 use multitrans_protocol::syncpoint::{self, MAX_DATA, Owner};
 use multitrans_protocol::{Error, ErrorKind, Result};
 use multitrans_sdk::{Allocate, Client, Conversation, State};
@@ -16,7 +17,7 @@ use tokio::net::UnixStream;
 use tokio::runtime::Handle;
 
 use super::{Seat, Server};
-use crate::admission::{Admission, Ask};
+use crate::admission::{Admission, Ask, Rights};
 
 /// Idle sessions, for all users and TPs together.
 const KEPT_SESSIONS: usize = 256;
@@ -47,6 +48,16 @@ impl Queue {
             service: Service::new(host, &admission.config()),
             runtime,
         }
+    }
+
+    pub async fn census(&self, rights: &Rights) -> Result<QueueStatus> {
+        if !rights.operator && !rights.trusted {
+            return Err(ErrorKind::NotAllowed
+                .because("only operators and `trusted_users` may count everyone's requests"));
+        }
+        let service = self.service.clone();
+        let counted = tokio::task::spawn_blocking(move || service.census()).await;
+        (counted.map_err(std::io::Error::from)?).map_err(|error| ErrorKind::TryLater.because(error))
     }
 
     /// Call it once the dispatcher has drained.

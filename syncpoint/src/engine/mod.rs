@@ -6,6 +6,7 @@
 
 mod branch_state;
 mod branches;
+mod census;
 mod change;
 mod consumers;
 mod deliveries;

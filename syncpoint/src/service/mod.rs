@@ -1,6 +1,7 @@
 //! The engine among threads: connections, deliveries and recovery.
 
 mod accounts;
+mod census;
 mod group_commit;
 mod scanner;
 mod session;
@@ -16,6 +17,7 @@ use multitrans_profiles::{Config, Profile};
 use multitrans_protocol::syncpoint::{Error, ErrorKind, Owner};
 
 use self::accounts::Accounts;
+use self::census::Census;
 use self::group_commit::{GroupCommit, Pending};
 use self::session::Session;
 use self::workers::Workers;
@@ -39,6 +41,7 @@ struct Shared {
     awake: AtomicBool,
     draining: AtomicBool,
     backup: Mutex<()>,
+    census: Census,
 }
 
 impl Service {
@@ -53,6 +56,7 @@ impl Service {
             awake: AtomicBool::new(false),
             draining: AtomicBool::new(false),
             backup: Mutex::new(()),
+            census: Census::default(),
         }))
     }
 

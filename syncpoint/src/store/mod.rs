@@ -87,6 +87,21 @@ pub struct Inventory {
     pub news: Vec<News>,
 }
 
+/// One TP's requests that have not ended for good. Held ones are stored as waiting.
+#[derive(Debug, PartialEq)]
+pub struct Count {
+    pub tp: String,
+    pub waiting: u64,
+    pub dead: u64,
+    pub first_due_ms: Option<u64>,
+}
+
+/// The query behind [`Store::counts`], which reads only indexes.
+const COUNTS: &str = "SELECT tp, max(waiting), max(dead), max(due) FROM ( \
+    SELECT tp, count(*) AS waiting, 0 AS dead, min(due) AS due FROM requests WHERE state = 'waiting' GROUP BY tp \
+    UNION ALL SELECT tp, 0, count(*), NULL FROM requests WHERE state = 'dead' GROUP BY tp \
+    ) AS parts GROUP BY tp ORDER BY tp";
+
 /// Makes a consistent copy, without holding up the store.
 pub type Snapshot = Box<dyn FnOnce() -> Stored<File> + Send>;
 
@@ -124,6 +139,8 @@ pub trait Store: Send {
 
     /// The requests that can expire, oldest first, each with the time at which it ended.
     fn ended(&mut self, limit: usize) -> Stored<Vec<Position>>;
+
+    fn counts(&mut self) -> Stored<Vec<Count>>;
 
     /// The id of the `PAGE_ROWS`th request above `after`.
     fn page_end(&mut self, after: RequestId) -> Stored<Option<RequestId>>;

@@ -12,8 +12,8 @@ use rusqlite::{CachedStatement, Connection, ErrorCode, OptionalExtension, Params
 
 use super::files::{EMBEDDED, Files};
 use super::{
-    FORMAT, IDS_AFTER_LOSS, Inventory, News, PAGE_ROWS, Position, Record, Sharing, Snapshot, Store,
-    StoreError, Stored, check_format, random_name, select_info, state_named,
+    COUNTS, Count, FORMAT, IDS_AFTER_LOSS, Inventory, News, PAGE_ROWS, Position, Record, Sharing,
+    Snapshot, Store, StoreError, Stored, check_format, random_name, select_info, state_named,
 };
 
 pub struct SqliteStore {
@@ -300,6 +300,17 @@ impl Store for SqliteStore {
     fn ended(&mut self, limit: usize) -> Stored<Vec<Position>> {
         let sql = "SELECT due, id FROM requests WHERE data IS NULL ORDER BY due LIMIT ?";
         self.rows(sql, [limit as i64], position)
+    }
+
+    fn counts(&mut self) -> Stored<Vec<Count>> {
+        self.rows(COUNTS, [], |row| {
+            Ok(Count {
+                tp: row.get(0)?,
+                waiting: unsigned(row, 1)?,
+                dead: unsigned(row, 2)?,
+                first_due_ms: row.get::<_, Option<i64>>(3)?.map(i64::cast_unsigned),
+            })
+        })
     }
 
     fn page_end(&mut self, after: RequestId) -> Stored<Option<RequestId>> {

@@ -20,5 +20,6 @@ CREATE TABLE requests (
     data BLOB
 ) STRICT;
 CREATE INDEX waiting ON requests (tp, uid, due) WHERE state = 'waiting';
+CREATE INDEX dead ON requests (tp) WHERE state = 'dead';
 CREATE INDEX ended ON requests (due) WHERE data IS NULL;
 CREATE UNIQUE INDEX keys ON requests (tp, uid, key) WHERE key IS NOT NULL;

@@ -79,6 +79,16 @@ fn contract(open: impl Fn() -> Box<dyn Store>) {
     assert_eq!(store.find_key("T", 7, "key\x003").unwrap(), Some(3));
     assert_eq!(store.find_key("T", 8, "key\x003").unwrap(), None);
     assert_eq!(store.ended(9).unwrap(), [(99, 3)]);
+    let mut dead = record(4500, 7, 1);
+    dead.info.state = RequestState::Dead;
+    store.write(&dead).unwrap();
+    let count = Count {
+        tp: "T".into(),
+        waiting: 4498,
+        dead: 1,
+        first_due_ms: Some(99),
+    };
+    assert_eq!(store.counts().unwrap(), [count]);
     assert_eq!(
         store.waiting("T", 7, (0, 0), 2).unwrap(),
         [(99, 1), (99, 5)]

@@ -8,8 +8,8 @@ use postgres::Row;
 use super::turns::decode;
 use super::{PostgresStore, Values};
 use crate::store::{
-    Inventory, News, PAGE_ROWS, Position, Record, Sharing, Snapshot, Store, StoreError, Stored,
-    select_info, state_named,
+    COUNTS, Count, Inventory, News, PAGE_ROWS, Position, Record, Sharing, Snapshot, Store,
+    StoreError, Stored, select_info, state_named,
 };
 
 impl Store for PostgresStore {
@@ -152,6 +152,16 @@ impl Store for PostgresStore {
             "SELECT due, id FROM requests WHERE data IS NULL ORDER BY due LIMIT $1",
             &[&(limit as i64)],
         )
+    }
+
+    fn counts(&mut self) -> Stored<Vec<Count>> {
+        let rows = self.rows(COUNTS, &[])?;
+        Ok(Vec::from_iter(rows.iter().map(|row| Count {
+            tp: row.get(0),
+            waiting: unsigned(row, 1),
+            dead: unsigned(row, 2),
+            first_due_ms: row.get::<_, Option<i64>>(3).map(i64::cast_unsigned),
+        })))
     }
 
     fn page_end(&mut self, after: RequestId) -> Stored<Option<RequestId>> {

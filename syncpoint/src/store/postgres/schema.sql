@@ -38,5 +38,6 @@ CREATE TABLE requests (
     data bytea
 );
 CREATE INDEX waiting ON requests (tp, uid, due, id) WHERE state = 'waiting';
+CREATE INDEX dead ON requests (tp) WHERE state = 'dead';
 CREATE INDEX ended ON requests (due) WHERE data IS NULL;
 CREATE UNIQUE INDEX keys ON requests (tp, uid, key) WHERE key IS NOT NULL;

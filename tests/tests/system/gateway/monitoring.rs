@@ -2,7 +2,10 @@
 
 use std::net::TcpStream;
 
-use multitrans_protocol::operator::{ClassChange, Command as Operation};
+use multitrans_protocol::operator::{ClassChange, Command as Operation, QueueStatus};
+use multitrans_sdk::ErrorKind;
+use multitrans_sdk::connection::operate;
+use multitrans_sdk::queue::{Queue, XaEnd, XaStart, Xid};
 
 use super::*;
 
@@ -18,7 +21,27 @@ fn metrics_satisfy_promtool_and_feed_every_alert() {
     let host = host!();
     prepare(&host);
     host.script_profile("SAY\"A", "exit 1", "");
-    let _running = start(&host, LISTENERS);
+    host.script_profile("LATER", "true", "[queue]\nconsumers = ['carol']");
+    host.script_profile("DOOMED", "false", "[queue]\nmax_attempts = 1");
+    let _running = start(&host, &format!("{LISTENERS}[queue]\nxa_users = ['carol']"));
+    assert_mentions!(
+        get(&host, "/metrics").ok(),
+        "multitrans_durable_up 1\n",
+        "multitrans_in_doubt{state=\"prepared\"} 0\n"
+    );
+    assert!(!host.path("state/queue").exists());
+    CAROL.acts(|| {
+        let (mut queue, xid) = (Queue::at(host.socket()), Xid::new(1, "a", "b").unwrap());
+        for tp in ["LATER", "later", "DOOMED"] {
+            queue.put(tp, b"").unwrap();
+        }
+        queue.xa_start(&xid, XaStart::New).unwrap();
+        queue.put("LATER", b"").unwrap();
+        queue.xa_end(&xid, XaEnd::Success).unwrap();
+        queue.xa_prepare(&xid).unwrap();
+        let counted = operate::<QueueStatus>(&host.socket(), Operation::Queue);
+        assert_eq!(counted.unwrap_err().kind(), ErrorKind::NotAllowed);
+    });
     for _ in 0..3 {
         post(&host, ALICE, "ECHO", "four").ok();
     }
@@ -26,9 +49,15 @@ fn metrics_satisfy_promtool_and_feed_every_alert() {
     post(&host, ALICE, "NONE", "").refused(404, "unknown-tp");
     await_conversations(&host, 0);
 
-    let metrics = get(&host, "/metrics").ok();
+    let metrics = wait_for("a dead request", || {
+        Some(get(&host, "/metrics").ok())
+            .filter(|page| page.contains("multitrans_durable_dead{tp=\"DOOMED\"} 1\n"))
+    });
     assert_mentions!(
         metrics,
+        "multitrans_durable_pending{tp=\"LATER\"} 2\n",
+        "multitrans_durable_overdue_seconds{tp=\"DOOMED\"} 0\n",
+        "multitrans_in_doubt{state=\"prepared\"} 1\n",
         "multitrans_up 1\n",
         "multitrans_class_queued{class=\"default\"} 0\n",
         "multitrans_shells{class=\"default\",tp=\"ECHO\",state=\"idle\"} ",
@@ -39,7 +68,7 @@ fn metrics_satisfy_promtool_and_feed_every_alert() {
         "multitrans_gateway_http_responses_total{code=\"200\"} 3\n",
         "multitrans_gateway_http_errors_total{reason=\"unknown-tp\"} 1\n",
     );
-    assert!(!metrics.contains("alice"));
+    assert!(!metrics.contains("alice") && !metrics.contains("carol"));
     let input = File::open(host.write("metrics", &metrics)).unwrap();
     tool(&host, "promtool", "check metrics")
         .stdin(input)
@@ -82,6 +111,23 @@ fn metrics_satisfy_promtool_and_feed_every_alert() {
             "{name}"
         );
     }
+}
+
+#[test]
+fn a_store_out_of_reach_shows_and_leaves_the_host_ready() {
+    let host = host!();
+    prepare(&host);
+    let store = format!(
+        "[queue]\nstore = 'host={} user=a'",
+        host.path("shared").display()
+    );
+    let _running = start(&host, &format!("{LISTENERS}{store}"));
+    assert_mentions!(
+        get(&host, "/metrics").ok(),
+        "multitrans_up 1\n",
+        "multitrans_durable_up 0\n"
+    );
+    get(&host, "/readyz").ok();
 }
 
 #[test]
