@@ -1,9 +1,12 @@
 /* A resource manager whose open string is a directory.
  *
  *   calls         gets a line for each call that has an XID
+ *   opens.PROGRAM gets a byte each time that PROGRAM opens it
  *   answer.CALL   holds the code that CALL returns; 99 makes it exit the process
  *   branch.GTRID  is a prepared or heuristically ended branch
  */
+#define _GNU_SOURCE
+#include <errno.h>
 #include <glob.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -47,6 +50,9 @@ static int end_branch(const char *call, XID *xid) {
 
 static int open_(char *info, int rmid, long flags) {
     snprintf(directory, sizeof directory, "%s", info);
+    FILE *opens = fopen(path("opens.", program_invocation_short_name, 64), "a");
+    fputc('.', opens);
+    fclose(opens);
     return answer("open");
 }
 

@@ -31,6 +31,8 @@ pub enum ResourceKind {
     Xa {
         library: PathBuf,
         symbol: String,
+        /// Stands for the TPs' open string, since XA has no name for a server.
+        instance: u16,
     },
 }
 

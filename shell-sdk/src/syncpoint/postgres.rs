@@ -8,14 +8,21 @@ use super::{Fault, FaultKind, ResourceKind, ResourceManager, ResourceSpec, Vote}
 use crate::queue::Xid;
 
 /// `DISCARD ALL`, less the prepared statements, which hold no caller's data and keep a client warm.
-const CLEAR_SESSION: &str = "BEGIN; SET SESSION AUTHORIZATION DEFAULT; RESET ALL; CLOSE ALL; UNLISTEN *; \
-    SELECT pg_advisory_unlock_all(); DISCARD TEMP; DISCARD SEQUENCES; COMMIT";
+/// After a TP's own ROLLBACK, its further statements find the session read-only.
+const CLEAR_SESSION: &str = "SET SESSION AUTHORIZATION DEFAULT; RESET ALL; CLOSE ALL; UNLISTEN *; \
+    SELECT pg_advisory_unlock_all(); DISCARD TEMP; DISCARD SEQUENCES; SET default_transaction_read_only = on";
+/// Has the server free the locks of a host that is cut off.
+const WATCH_CLIENT: &str =
+    "SET tcp_keepalives_idle = 5; SET tcp_keepalives_interval = 2; SET tcp_user_timeout = 20000;";
 const ABOUT_SERVER: &str = "SELECT current_setting('max_prepared_transactions'), system_identifier, \
-    current_database(), current_user, (SELECT setting FROM pg_settings WHERE name = 'statement_timeout') \
-    FROM pg_control_system()";
-/// Fails in a transaction that has failed, which PREPARE and COMMIT would roll back in silence.
-const ABOUT_BRANCH: &str = "SELECT pg_catalog.current_setting('multitrans.branch', true), \
-    pg_catalog.pg_current_xact_id_if_assigned(), current_user";
+    current_database(), current_user, (SELECT setting FROM pg_settings WHERE name = 'statement_timeout'), \
+    current_setting('default_transaction_read_only'), inet_client_port() FROM pg_control_system()";
+/// A commit runs a held cursor's query, and this one fails. So the TP's own COMMIT commits nothing.
+const OPEN_GUARD: &str = "DECLARE multitrans_guard CURSOR WITH HOLD FOR \
+    SELECT pg_catalog.concat('only the global transaction may commit')::int";
+/// Fails in a transaction that has failed or ended, where PREPARE and COMMIT would report success.
+const CLOSE_GUARD: &str =
+    "CLOSE multitrans_guard; SELECT pg_catalog.pg_current_xact_id_if_assigned(), current_user";
 
 /// A row's values as text. NULL is `None`.
 pub type SqlRow = Vec<Option<String>>;
@@ -35,8 +42,8 @@ pub trait PostgresDriver: Send + 'static {
     fn connect(&mut self, connection: &str) -> Result<(), SqlError>;
     /// Closes the connection, if there is one.
     fn disconnect(&mut self);
-    /// Sends one simple query, which may hold several statements. Only the rows of a single
-    /// statement are looked at.
+    /// Sends one simple query, which may hold several statements. Only the last one's rows are
+    /// looked at.
     fn query(&mut self, sql: &str) -> Result<Vec<SqlRow>, SqlError>;
 }
 
@@ -47,6 +54,8 @@ pub struct PostgresResource<D> {
     role: String,
     /// The server's own limit, which a transaction's time-out may only shorten.
     statement_timeout_ms: Option<u128>,
+    read_only: bool,
+    over_tcp: bool,
     /// The branches that another role than ours prepared. Only that role can end them.
     owners: HashMap<Xid, String>,
 }
@@ -62,6 +71,9 @@ impl From<SqlError> for Fault {
             Some("25P02") => {
                 FaultKind::Refused.because("an earlier statement of the transaction failed")
             }
+            Some("34000") => {
+                FaultKind::Refused.because("the TP ended or reset the database's transaction itself")
+            }
             Some(state) if !outage(state) => FaultKind::Refused.because(message),
             _ => FaultKind::Unreachable.because(message),
         }
@@ -75,6 +87,8 @@ impl<D: PostgresDriver> PostgresResource<D> {
             driver,
             role: String::new(),
             statement_timeout_ms: None,
+            read_only: false,
+            over_tcp: false,
             owners: HashMap::new(),
         }
     }
@@ -90,10 +104,7 @@ impl<D: PostgresDriver> PostgresResource<D> {
 
     /// Returns the server's number for the transaction, if it has written anything.
     fn check_branch(&mut self, xid: &Xid) -> Result<Option<u64>, Fault> {
-        let [branch, number, role] = self.row(ABOUT_BRANCH)?;
-        if branch != xid.to_string() {
-            return Err(FaultKind::Refused.because("the TP ended or reset the database's transaction itself, so its work may have committed alone"));
-        }
+        let [number, role] = self.row(CLOSE_GUARD)?;
         self.owners.clear();
         self.note_owner(xid, role);
         Ok(number.parse().ok())
@@ -139,13 +150,13 @@ impl<D: PostgresDriver> ResourceManager for PostgresResource<D> {
                 .because(r#"the TP takes it for kind = "postgresql", which it is not"#));
         }
         self.driver.connect(&resource.connection)?;
-        let [slots, system, database, role, statement_timeout] = self.row(ABOUT_SERVER)?;
+        let [slots, system, database, role, statement_timeout, read_only, port] = self.row(ABOUT_SERVER)?;
         if slots == "0" {
             return Err(FaultKind::Unreachable.because(
                 "PostgreSQL has max_prepared_transactions = 0; set it to at least the number of shells, and restart it",
             ));
         }
-        self.role = role;
+        (self.role, self.read_only, self.over_tcp) = (role, read_only == "on", !port.is_empty());
         self.statement_timeout_ms = statement_timeout.parse().ok().filter(|limit| *limit > 0);
         Ok(format!("database {database} of PostgreSQL system {system}"))
     }
@@ -154,12 +165,14 @@ impl<D: PostgresDriver> ResourceManager for PostgresResource<D> {
         self.driver.disconnect();
     }
 
-    fn start(&mut self, xid: &Xid, timeout: Duration) -> Result<(), Fault> {
+    fn start(&mut self, _: &Xid, timeout: Duration) -> Result<(), Fault> {
         let idle = timeout.as_millis().clamp(1, i32::MAX as u128);
         let busy = idle.min(self.statement_timeout_ms.unwrap_or(idle));
+        let watch = if self.over_tcp { WATCH_CLIENT } else { "" };
+        let access = if self.read_only { "ONLY" } else { "WRITE" };
         self.run(&format!(
-            "{CLEAR_SESSION}; BEGIN; SET LOCAL multitrans.branch = '{xid}'; \
-             SET LOCAL statement_timeout = {busy}; SET LOCAL idle_in_transaction_session_timeout = {idle}"
+            "BEGIN; {CLEAR_SESSION}; {watch} SET statement_timeout = {busy}; \
+             SET idle_in_transaction_session_timeout = {idle}; COMMIT; BEGIN READ {access}; {OPEN_GUARD}"
         ))
     }
 

@@ -24,6 +24,9 @@ const REFUSALS: [u16; 5] = [1213, 1399, XA_RBROLLBACK, 1613, 1614];
 pub struct Mysql {
     connection: Option<Conn>,
     used: bool,
+    /// After a crash, MariaDB with a binary log lists a one-phase commit as prepared again, and
+    /// recovery would undo it.
+    must_prepare: bool,
 }
 
 impl Mysql {
@@ -65,6 +68,32 @@ impl Mysql {
             _ => fault,
         })
     }
+}
+
+fn options(url: &str) -> Result<OptsBuilder, Fault> {
+    // The client knows no such parameter.
+    let unencrypted = ["?sslmode=disable", "&sslmode=disable"]
+        .iter()
+        .find_map(|consent| url.strip_suffix(consent));
+    let given = Opts::from_url(unencrypted.unwrap_or(url))
+        .map_err(|_| FaultKind::Other.because(crate::MALFORMED))?;
+    if unencrypted.is_none() && given.get_socket().is_none() && !given.addr_is_loopback() {
+        return Err(FaultKind::Other.because(
+            "its traffic would not be encrypted; use a local tunnel or, on a network that you trust, \
+             end the URL with ?sslmode=disable",
+        ));
+    }
+    let silence = crate::SILENCE.as_millis() as u32;
+    // By default the client would move from the address that it was given to a local socket.
+    Ok(OptsBuilder::from_opts(given.clone())
+        .prefer_socket(false)
+        .tcp_connect_timeout(
+            given
+                .get_tcp_connect_timeout()
+                .or(Some(crate::CONNECT_TIMEOUT)),
+        )
+        .tcp_user_timeout_ms(given.get_tcp_user_timeout_ms().or(Some(silence)))
+        .tcp_keepalive_time_ms(given.get_tcp_keepalive_time_ms().or(Some(silence / 4))))
 }
 
 fn describe(error: mysql::Error) -> Fault {
@@ -112,25 +141,17 @@ impl ResourceManager for Mysql {
                 .because(r#"the TP takes it for kind = "mariadb" or "mysql", which it is not"#));
         }
         self.disconnect();
-        let options = Opts::from_url(&resource.connection)
-            .map_err(|_| FaultKind::Other.because(crate::MALFORMED))?;
-        let timeout = options
-            .get_tcp_connect_timeout()
-            .unwrap_or(crate::CONNECT_TIMEOUT);
-        // By default the client would move from the address that it was given to a local socket.
-        let options = OptsBuilder::from_opts(options)
-            .tcp_connect_timeout(Some(timeout))
-            .prefer_socket(false);
-        let mut connection = Conn::new(options).map_err(describe)?;
+        let mut connection = Conn::new(options(&resource.connection)?).map_err(describe)?;
         let about = connection.query_first(
-            "SELECT @@version, @@innodb_flush_log_at_trx_commit, @@hostname, @@datadir",
+            "SELECT @@version, @@innodb_flush_log_at_trx_commit, @@log_bin, @@hostname, @@datadir",
         );
-        let (version, flushes, host, directory): (String, u8, String, String) =
+        let (version, flushes, binary_log, host, directory): (String, u8, bool, String, String) =
             about.map_err(describe)?.unwrap_or_default();
         if let Some(weakness) = weakness(&version, flushes) {
             return Err(FaultKind::Unreachable.because(weakness));
         }
         self.connection = Some(connection);
+        self.must_prepare = binary_log && version.contains("MariaDB");
         Ok(format!("{directory} on {host}"))
     }
 
@@ -156,6 +177,9 @@ impl ResourceManager for Mysql {
     }
 
     fn commit_one_phase(&mut self, xid: &Xid) -> Result<(), Fault> {
+        if self.must_prepare {
+            return self.prepare(xid).and_then(|_| self.commit(xid));
+        }
         self.xa("END", xid, "")?;
         self.xa("COMMIT", xid, "ONE PHASE")
     }
@@ -205,7 +229,22 @@ impl DerefMut for Mysql {
 
 #[cfg(test)]
 mod tests {
-    use super::weakness;
+    use super::{options, weakness};
+
+    #[test]
+    fn plain_text_leaves_the_host_only_when_the_url_says_so() {
+        for url in [
+            "mysql://u@localhost/d",
+            "mysql://u@[::1]/d",
+            "mysql://u@db.example/d?socket=/s",
+            "mysql://u@db.example/d?sslmode=disable",
+            "mysql://u@db.example/d?compress=true&sslmode=disable",
+        ] {
+            assert!(options(url).is_ok(), "{url}");
+        }
+        let refusal = options("mysql://u@db.example/d").unwrap_err();
+        assert!(refusal.message.contains("sslmode=disable"));
+    }
 
     #[test]
     fn servers_that_can_lose_a_prepared_branch_are_refused() {

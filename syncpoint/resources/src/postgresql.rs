@@ -38,6 +38,12 @@ impl PostgresDriver for PostgresClient {
         if config.get_connect_timeout().is_none() {
             config.connect_timeout(crate::CONNECT_TIMEOUT);
         }
+        if config.get_tcp_user_timeout().is_none() {
+            config
+                .tcp_user_timeout(crate::SILENCE)
+                .keepalives_idle(crate::SILENCE / 4)
+                .keepalives_interval(crate::SILENCE / 10);
+        }
         self.0 = Some(config.connect(NoTls).map_err(describe)?);
         Ok(())
     }

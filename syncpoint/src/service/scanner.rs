@@ -43,7 +43,7 @@ fn try_scan(shared: &Arc<Shared>, name: &str) -> Result<(), Fault> {
         &resource.recovery_connection,
         ConnectRetry::default(),
     )
-    .map_err(|error| failed("can't read the connection file", error))?;
+    .map_err(|error| FaultKind::Other.because(error.to_string()))?;
     let mut helper = Helper::start(shared, &resource.recovery_user)
         .map_err(|error| failed("can't start the helper", error))?;
     let ask = |probe| {

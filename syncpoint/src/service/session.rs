@@ -316,11 +316,8 @@ impl Session {
             let unavailable =
                 |why: &str| ErrorKind::Unavailable.because(format!("the resource {name} {why}"));
             let resource = usable.ok_or_else(|| unavailable("is no longer open to this TP"))?;
-            resource_spec(name, resource, &resource.connection, *retry).map_err(|error| {
-                unavailable(&format!(
-                    "has a connection file that can't be read: {error}"
-                ))
-            })
+            resource_spec(name, resource, &resource.connection, *retry)
+                .map_err(|error| unavailable(&format!("can't be used: {error}")))
         });
         specs.collect::<Result<_, _>>().map(Answer::Resources)
     }

@@ -5,7 +5,7 @@
 
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, Write};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, FileExt};
 use std::path::{Path, PathBuf};
 
 use super::{StoreError, Stored};
@@ -33,6 +33,9 @@ pub struct Files {
     pub directory: PathBuf,
     /// The run that the marker names.
     pub last_run: Option<String>,
+    /// The store has had at least this many commits.
+    pub last_commit: i64,
+    marker: Option<File>,
     /// The directory, locked against a second scheduler.
     lock: File,
 }
@@ -58,19 +61,21 @@ impl Files {
             )),
             TryLockError::Error(error) => error.into(),
         })?;
-        let last_run = match fs::read(marker_of(&directory)) {
-            Ok(bytes) => Some(
-                String::from_utf8_lossy(&bytes)
-                    .trim()
-                    .escape_default()
-                    .to_string(),
-            ),
+        let marker = match fs::read(marker_of(&directory)) {
+            Ok(bytes) => Some(String::from_utf8_lossy(&bytes).into_owned()),
             Err(error) if error.kind() == io::ErrorKind::NotFound => None,
             Err(error) => return Err(error.into()),
         };
+        let word = |at| {
+            marker
+                .as_ref()
+                .map(|text| text.split_whitespace().nth(at).unwrap_or_default())
+        };
         Ok(Self {
             directory,
-            last_run,
+            last_commit: word(0).and_then(|count| count.parse().ok()).unwrap_or(0),
+            last_run: word(1).map(|run| run.escape_default().to_string()),
+            marker: None,
             lock,
         })
     }
@@ -84,14 +89,22 @@ impl Files {
     }
 
     /// Call it once `run` is in the store.
-    pub fn mark(&self, run: &str) -> Stored<()> {
+    pub fn mark(&mut self, run: &str, commit: i64) -> Stored<()> {
         self.lock.sync_all()?;
         let mut file = tempfile::NamedTempFile::new_in(self.state_dir())?;
-        writeln!(file, "{run}")?;
+        writeln!(file, "{commit:020} {run}")?;
         file.as_file().sync_all()?;
-        file.persist(marker_of(&self.directory))
-            .map_err(|failure| failure.error)?;
+        let marker = file.persist(marker_of(&self.directory));
+        (self.marker, self.last_commit) = (Some(marker.map_err(|failure| failure.error)?), commit);
         Ok(File::open(self.state_dir())?.sync_all()?)
+    }
+
+    /// Call it once `commit` is on disk. The marker may lag, so it needs no sync and can't fail.
+    pub fn witness(&mut self, commit: i64) {
+        if let Some(marker) = self.marker.as_ref().filter(|_| commit > self.last_commit) {
+            let _ = marker.write_all_at(format!("{commit:020}").as_bytes(), 0);
+            self.last_commit = commit;
+        }
     }
 
     /// Sets the directory aside, and returns where it is now.

@@ -8,7 +8,7 @@ use super::files::{EMBEDDED, SHARED, was_used};
 use super::postgres::{Imported, PostgresStore};
 use super::sqlite::SqliteStore;
 use super::{Store, StoreError, Stored};
-use crate::catalog::connection_string;
+use crate::catalog::postgres_string;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Location {
@@ -58,11 +58,7 @@ impl Location {
 }
 
 fn open_shared(state_dir: &Path, connection: &Connection) -> Stored<PostgresStore> {
-    let unreadable = |error| StoreError::Failed(format!("can't read `store_file`: {error}"));
-    PostgresStore::open(
-        state_dir,
-        &connection_string(connection).map_err(unreadable)?,
-    )
+    PostgresStore::open(state_dir, &postgres_string(connection)?)
 }
 
 /// Moves all that the embedded store holds to the shared one. After a failure, run it again.

@@ -1,5 +1,6 @@
 //! The embedded store: SQLite with a write-ahead log, synced at each commit.
 
+use std::fmt;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
@@ -9,6 +10,8 @@ use multitrans_protocol::syncpoint::{
 use rusqlite::config::DbConfig;
 use rusqlite::types::Type;
 use rusqlite::{CachedStatement, Connection, ErrorCode, OptionalExtension, Params, Row, params};
+use serde::Serialize;
+use twox_hash::XxHash64;
 
 use super::files::{EMBEDDED, Files};
 use super::{
@@ -22,6 +25,11 @@ pub struct SqliteStore {
     files: Files,
     database: PathBuf,
     run: String,
+    /// Commits are counted, since SQLite drops the damaged end of its log in silence.
+    last_commit: i64,
+    /// What the open transaction has done to requests.
+    wrote: bool,
+    removed: bool,
 }
 
 impl From<rusqlite::Error> for StoreError {
@@ -53,6 +61,9 @@ impl SqliteStore {
             files,
             database,
             run: random_name(),
+            last_commit: 0,
+            wrote: false,
+            removed: false,
         };
         store.verify()?;
         store
@@ -68,7 +79,7 @@ impl SqliteStore {
             ));
         }
         store.begin_run()?;
-        store.files.mark(&store.run)?;
+        store.files.mark(&store.run, store.last_commit)?;
         Ok(store)
     }
 
@@ -78,18 +89,23 @@ impl SqliteStore {
         self.files.retire()
     }
 
-    fn verify(&self) -> Stored<()> {
+    fn verify(&mut self) -> Stored<()> {
         let path = self.database.display();
         let format: i64 = self.value("PRAGMA user_version")?;
         if format != 0 {
             check_format(&path, format)?;
         }
-        let finding: String = self.value("PRAGMA quick_check(1)")?;
+        let finding: String = self.value("PRAGMA integrity_check(1)")?;
         if finding != "ok" {
             let finding = finding.replace('\n', " ");
             return Err(StoreError::Damaged(format!(
                 "{path} is damaged ({finding})"
             )));
+        }
+        if format != 0 {
+            self.last_commit = self.value(
+                "SELECT max(last_commit, (SELECT coalesce(max(last_commit), 0) FROM requests)) FROM store",
+            )?;
         }
         let knows = |run| {
             self.connection
@@ -100,6 +116,9 @@ impl SqliteStore {
             Some(run) if format == 0 || !knows(run)? => Err(self
                 .files
                 .not_the_last(&format!("{path} lacks its last run"))),
+            _ if self.last_commit < self.files.last_commit => Err(self
+                .files
+                .not_the_last(&format!("{path} lacks its last commits"))),
             _ => Ok(()),
         }
     }
@@ -111,7 +130,7 @@ impl SqliteStore {
             self.connection
                 .pragma_update(None, "user_version", FORMAT)?;
             self.connection
-                .execute("INSERT INTO store VALUES (?, 1)", [random_name()])?;
+                .execute("INSERT INTO store VALUES (?, 1, 0)", [random_name()])?;
             tracing::info!(path = %self.database.display(), "made a new store for the queue");
         } else if self.files.last_run.is_none() {
             // A copy may end in the middle of its last run.
@@ -181,6 +200,14 @@ impl Store for SqliteStore {
             *usage.entry(row.get(0)?).or_default() += unsigned(row, 1)?;
             Ok(())
         })?;
+        let notes = self.rows("SELECT name, checksum, value FROM notes", [], |row| {
+            let (name, stored, value): (String, i64, Vec<u8>) = row.try_into()?;
+            let fits = checksum(&name, Some(&value)) == stored;
+            Ok((News::Note(name, Some(value)), fits))
+        })?;
+        let notes = notes
+            .into_iter()
+            .map(|note| intact(note, format_args!("a transaction's record")));
         Ok(Inventory {
             store_ids: vec![self.value("SELECT id FROM store")?],
             run: self.run.clone(),
@@ -188,9 +215,7 @@ impl Store for SqliteStore {
             lanes: self.rows(lanes, [], |row| row.try_into())?,
             newest_ms: self.value::<i64>(newest)?.cast_unsigned(),
             usage: usage.into_iter().collect(),
-            news: self.rows("SELECT name, value FROM notes", [], |row| {
-                Ok(News::Note(row.get(0)?, row.get(1)?))
-            })?,
+            news: notes.collect::<Stored<_>>()?,
         })
     }
 
@@ -213,9 +238,11 @@ impl Store for SqliteStore {
             data,
             reply,
         } = record;
-        let sql = "INSERT INTO requests VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
+        let sql = "INSERT INTO requests VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
                    ON CONFLICT (id) DO UPDATE SET
-                   state = ?6, failures = ?7, due = ?9, error = ?10, footprint = ?12, reply = ?13, data = ?14";
+                   state = ?6, failures = ?7, due = ?9, error = ?10, footprint = ?12,
+            last_commit = ?13, checksum = ?14, data_checksum = ?15, reply = ?16, data = ?17";
+        self.wrote = true;
         self.change(sql)?.execute(params![
             info.id.cast_signed(),
             info.tp,
@@ -229,6 +256,9 @@ impl Store for SqliteStore {
             info.error,
             digest.cast_signed(),
             record.footprint().cast_signed(),
+            self.last_commit + 1,
+            checksum(&(info, digest), reply.as_deref()),
+            checksum(&info.id, data.as_deref()),
             reply,
             data,
         ])?;
@@ -236,34 +266,38 @@ impl Store for SqliteStore {
     }
 
     fn read(&mut self, id: RequestId) -> Stored<Option<Record>> {
-        self.row(
-            select_info!(", digest, reply, data FROM requests WHERE id = ?"),
-            [id.cast_signed()],
-            |row| {
-                Ok(Record {
-                    info: info(row)?,
-                    digest: unsigned(row, 10)?,
-                    reply: row.get(11)?,
-                    data: row.get(12)?,
-                })
-            },
-        )
+        let sql = select_info!(
+            ", digest, checksum, reply, data_checksum, data FROM requests WHERE id = ?"
+        );
+        let found = self.row(sql, [id.cast_signed()], |row| {
+            let (Contents { info, bytes: reply }, fits) = outcome(row)?;
+            let (digest, data): (_, Option<Vec<u8>>) = (unsigned(row, 10)?, row.get(14)?);
+            let fits = fits && checksum(&id, data.as_deref()) == row.get::<_, i64>(13)?;
+            Ok((
+                Record {
+                    info,
+                    digest,
+                    data,
+                    reply,
+                },
+                fits,
+            ))
+        })?;
+        found
+            .map(|found| intact(found, format_args!("request {id}")))
+            .transpose()
     }
 
     fn outcome(&mut self, id: RequestId) -> Stored<Option<Contents>> {
-        self.row(
-            select_info!(", reply FROM requests WHERE id = ?"),
-            [id.cast_signed()],
-            |row| {
-                Ok(Contents {
-                    info: info(row)?,
-                    bytes: row.get(10)?,
-                })
-            },
-        )
+        let sql = select_info!(", digest, checksum, reply FROM requests WHERE id = ?");
+        let found = self.row(sql, [id.cast_signed()], outcome)?;
+        found
+            .map(|found| intact(found, format_args!("request {id}")))
+            .transpose()
     }
 
     fn remove(&mut self, id: RequestId) -> Stored<Option<(u32, u64)>> {
+        self.removed = true;
         let mut statement =
             self.change("DELETE FROM requests WHERE id = ? RETURNING uid, footprint")?;
         let charge = statement.query_one([id.cast_signed()], |row| {
@@ -348,8 +382,8 @@ impl Store for SqliteStore {
     fn set_note(&mut self, name: &str, value: Option<&[u8]>) -> Stored<()> {
         match value {
             Some(value) => self
-                .change("REPLACE INTO notes VALUES (?, ?)")?
-                .execute(params![name, value])?,
+                .change("REPLACE INTO notes VALUES (?, ?, ?)")?
+                .execute(params![name, checksum(&name, Some(value)), value])?,
             None => self
                 .change("DELETE FROM notes WHERE name = ?")?
                 .execute([name])?,
@@ -362,9 +396,17 @@ impl Store for SqliteStore {
     }
 
     fn commit(&mut self) -> Stored<()> {
-        if self.has_changes() {
-            self.connection.prepare_cached("COMMIT")?.execute([])?;
+        if !self.has_changes() {
+            return Ok(());
         }
+        self.last_commit += 1;
+        if self.removed || !self.wrote {
+            self.change("UPDATE store SET last_commit = ?")?
+                .execute([self.last_commit])?;
+        }
+        (self.wrote, self.removed) = (false, false);
+        self.connection.prepare_cached("COMMIT")?.execute([])?;
+        self.files.witness(self.last_commit);
         Ok(())
     }
 
@@ -391,6 +433,25 @@ fn connect(database: &Path) -> Stored<Connection> {
     connection.set_db_config(DbConfig::SQLITE_DBCONFIG_ENABLE_QPSG, true)?;
     connection.set_prepared_statement_cache_capacity(32);
     Ok(connection)
+}
+
+/// SQLite checks the structure of its pages, and not what they hold.
+fn checksum(fields: &impl Serialize, bytes: Option<&[u8]>) -> i64 {
+    let fields = postcard::to_stdvec(&(fields, bytes.is_some())).expect("plain values");
+    XxHash64::oneshot(XxHash64::oneshot(0, &fields), bytes.unwrap_or_default()).cast_signed()
+}
+
+/// Takes a value, and whether it fits its checksum.
+fn intact<T>((value, fits): (T, bool), what: fmt::Arguments<'_>) -> Stored<T> {
+    let damaged = || StoreError::Damaged(format!("{what} is damaged in the queue's store"));
+    fits.then_some(value).ok_or_else(damaged)
+}
+
+/// From the columns of [`select_info`], and then `digest, checksum, reply`.
+fn outcome(row: &Row<'_>) -> rusqlite::Result<(Contents, bool)> {
+    let (info, bytes): (_, Option<Vec<u8>>) = (info(row)?, row.get(12)?);
+    let fits = checksum(&(&info, unsigned(row, 10)?), bytes.as_deref()) == row.get::<_, i64>(11)?;
+    Ok((Contents { info, bytes }, fits))
 }
 
 fn unsigned(row: &Row<'_>, column: usize) -> rusqlite::Result<u64> {

@@ -1,6 +1,6 @@
-CREATE TABLE store (id TEXT NOT NULL, next_request INTEGER NOT NULL) STRICT;
+CREATE TABLE store (id TEXT NOT NULL, next_request INTEGER NOT NULL, last_commit INTEGER NOT NULL) STRICT;
 CREATE TABLE runs (number INTEGER PRIMARY KEY, id TEXT NOT NULL) STRICT;
-CREATE TABLE notes (name TEXT PRIMARY KEY, value BLOB NOT NULL) STRICT, WITHOUT ROWID;
+CREATE TABLE notes (name TEXT PRIMARY KEY, checksum INTEGER NOT NULL, value BLOB NOT NULL) STRICT, WITHOUT ROWID;
 
 -- The blobs come last, so that reading the rest never walks their pages.
 CREATE TABLE requests (
@@ -16,6 +16,11 @@ CREATE TABLE requests (
     error TEXT,
     digest INTEGER NOT NULL,
     footprint INTEGER NOT NULL,
+    -- The commit that wrote the row. It saves most commits a write to `store`.
+    last_commit INTEGER NOT NULL,
+    -- Of the rest and the reply, and of the data.
+    checksum INTEGER NOT NULL,
+    data_checksum INTEGER NOT NULL,
     reply BLOB,
     data BLOB
 ) STRICT;

@@ -170,8 +170,13 @@ fn a_damaged_or_missing_store_is_refused_and_never_replaced() {
             .unwrap();
         file.write_all_at(&[0xa5; 3 * 4096], at).unwrap();
     }
+    fn log_of(state: &Path) -> (fs::File, u64) {
+        let path = state.join("queue/store.db-wal");
+        let log = fs::File::options().write(true).open(&path).unwrap();
+        (log, path.metadata().unwrap().len())
+    }
     type Harm = fn(&Path);
-    let harms: [(&str, Harm); 7] = [
+    let harms: [(&str, Harm); 9] = [
         ("is missing", |state| {
             fs::remove_dir_all(state.join("queue")).unwrap()
         }),
@@ -186,6 +191,14 @@ fn a_damaged_or_missing_store_is_refused_and_never_replaced() {
         }),
         ("lacks its last run", |state| {
             fs::write(state.join("queue/store.db-wal"), "").unwrap()
+        }),
+        ("lacks its last commits", |state| {
+            let (log, length) = log_of(state);
+            log.set_len(length - 1).unwrap()
+        }),
+        ("lacks its last commits", |state| {
+            let (log, length) = log_of(state);
+            log.write_all_at(b"rot", length - 100).unwrap()
         }),
         ("is damaged", |state| overwrite(state, 0)),
         ("is damaged", |state| overwrite(state, 9 * 4096)),
@@ -203,6 +216,43 @@ fn a_damaged_or_missing_store_is_refused_and_never_replaced() {
         }
         assert!(database() == before, "a store that {sign} was changed");
     }
+}
+
+#[test]
+fn changed_bytes_are_never_taken_for_a_request_or_a_decision() {
+    for victim in ["user7", "the data", "the reply", "the name", "the value"] {
+        let directory = tempfile::tempdir().unwrap();
+        let open = || SqliteStore::open(directory.path()).unwrap();
+        let (mut store, mut request) = (open(), record(1, 7, 0));
+        (request.data, request.reply) = (Some("the data".into()), Some("the reply".into()));
+        store.write(&request).unwrap();
+        store.set_note("the name", Some(b"the value")).unwrap();
+        store.commit().unwrap();
+        drop(store);
+        // This moves the log into the database.
+        drop(open());
+        let path = directory.path().join("queue/store.db");
+        let mut bytes = fs::read(&path).unwrap();
+        let at = bytes
+            .windows(victim.len())
+            .position(|part| part == victim.as_bytes());
+        bytes[at.unwrap()] ^= 1;
+        fs::write(path, bytes).unwrap();
+        let mut store = open();
+        let found = store.inventory().and_then(|_| store.read(1));
+        assert!(matches!(found, Err(StoreError::Damaged(_))), "{victim}");
+    }
+}
+
+#[test]
+fn the_last_commit_is_known_after_its_request_is_removed() {
+    let directory = tempfile::tempdir().unwrap();
+    let mut store = SqliteStore::open(directory.path()).unwrap();
+    store.write(&record(1, 7, 0)).unwrap();
+    store.remove(1).unwrap();
+    store.commit().unwrap();
+    drop(store);
+    SqliteStore::open(directory.path()).unwrap();
 }
 
 #[test]

@@ -256,11 +256,20 @@ impl Database for Postgres {
 }
 
 /// Has the database `test`, and no accounts.
-pub struct MariaDb(Server);
+pub struct MariaDb(Server, &'static str);
 
 impl MariaDb {
     pub fn start() -> Self {
-        let mut mariadb = Self(Server::new());
+        Self::start_with("--skip-log-bin")
+    }
+
+    /// It commits by another path.
+    pub fn with_binary_log() -> Self {
+        Self::start_with("--log-bin=binary")
+    }
+
+    fn start_with(option: &'static str) -> Self {
+        let mut mariadb = Self(Server::new(), option);
         mariadb.restart();
         mariadb.client(&["-e", "CREATE DATABASE test"]).unwrap();
         mariadb
@@ -319,6 +328,7 @@ impl Database for MariaDb {
             "--no-defaults",
             "--skip-grant-tables",
             "--skip-networking",
+            self.1,
             "--innodb-log-file-size=8M",
             "--innodb-buffer-pool-size=16M",
         ]);

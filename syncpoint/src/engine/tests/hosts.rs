@@ -39,6 +39,7 @@ fn several_hosts() {
     a_prepared_branch_belongs_to_no_host(hosts(&server, "branch"));
     a_survivor_takes_over_and_the_silent_host_is_fenced(&server);
     a_restored_database_leaves_open_transactions_to_the_operator(&server);
+    a_database_that_went_back_in_time_does_so_too(&server);
     stored_requests_are_carried_over(&server);
 }
 
@@ -236,6 +237,21 @@ fn a_restored_database_leaves_open_transactions_to_the_operator(server: &Postgre
         (rig.state(id), rig.verdict(&open)),
         (Some(RequestState::Waiting), Verdict::AskOperator)
     );
+}
+
+/// As after the restore of a disk's snapshot, which keeps the server's identity.
+fn a_database_that_went_back_in_time_does_so_too(server: &Postgres) {
+    let connection = server.create_database("snapshot");
+    let mut rig = host(&connection);
+    let decided = rig.begin(0);
+    rig.decide(None).unwrap();
+    rig.commit();
+    let undo = "DELETE FROM multitrans.notes; \
+        DELETE FROM multitrans.news WHERE position = (SELECT max(position) FROM multitrans.news)";
+    let mut database = postgres::Client::connect(&connection, postgres::NoTls).unwrap();
+    database.batch_execute(undo).unwrap();
+    rig.crash();
+    assert_eq!(rig.verdict(&decided), Verdict::AskOperator);
 }
 
 fn stored_requests_are_carried_over(server: &Postgres) {

@@ -67,7 +67,7 @@ impl PostgresStore {
         };
         store.make_or_verify()?;
         store.join()?;
-        store.files.mark(&store.run)?;
+        store.files.mark(&store.run, store.position)?;
         Ok(store)
     }
 
@@ -116,13 +116,15 @@ impl PostgresStore {
         if lineage != former {
             self.change("UPDATE store SET lineage = $1", &[&lineage])?;
         }
-        if lineage != former && !former.is_empty() {
+        if (lineage != former && !former.is_empty()) || self.position < self.files.last_commit {
             // A copy may end in the middle of the runs that were alive.
             self.change("UPDATE runs SET complete = false WHERE alive", &[])?;
             self.change(
                 "UPDATE store SET next_request = next_request + $1",
                 &[&IDS_AFTER_LOSS],
             )?;
+            // Past what any host has seen, so that the loss is dealt with once.
+            self.position += IDS_AFTER_LOSS;
             self.end_all_runs()?;
             tracing::warn!(
                 "the queue's store was restored or has failed over; see `multitrans xa list`"
@@ -185,6 +187,7 @@ fn connect(connection: &str) -> Stored<Client> {
         "SET search_path = multitrans; SET default_transaction_isolation = 'read committed'; \
          SET statement_timeout = 0; SET lock_timeout = 0; \
          SET idle_in_transaction_session_timeout = {patience}; SET tcp_user_timeout = {patience}; \
+         SET tcp_keepalives_idle = 1; SET tcp_keepalives_interval = 1; \
          SET enable_seqscan = off; SET enable_bitmapscan = off; SET jit = off; \
          SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'"
     ))?;

@@ -128,6 +128,7 @@ impl PostgresStore {
         }
         if self.has_turn {
             self.client.batch_execute("COMMIT")?;
+            self.files.witness(self.position);
         }
         (self.has_turn, self.has_changes) = (false, false);
         Ok(())

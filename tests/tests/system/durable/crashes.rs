@@ -39,13 +39,16 @@ fn transfer(entry: &str, in_the_middle: &str) -> String {
 }
 
 impl<'a> Bank<'a> {
-    fn open(host: &'a Host) -> Self {
-        let (postgres, mariadb) = (
-            with_ledger(Postgres::start()),
-            with_ledger(MariaDb::start()),
-        );
+    /// With `shared`, the queue is in PostgreSQL too, and MariaDB keeps a binary log.
+    fn open(host: &'a Host, shared: bool) -> Self {
+        let postgres = with_ledger(Postgres::start());
+        let (mariadb, store) = match shared {
+            true => (MariaDb::with_binary_log(), shared_store(&postgres)),
+            false => (MariaDb::start(), String::new()),
+        };
+        let mariadb = with_ledger(mariadb);
         host.configure(&format!(
-            "[class.default]\nmax = 4\n{}{}",
+            "[class.default]\nmax = 4\n{}{}{store}",
             resource("pg", &postgres),
             resource("my", &mariadb)
         ));
@@ -101,7 +104,7 @@ impl<'a> Bank<'a> {
 #[test]
 fn a_kill_at_any_step_leaves_each_request_done_once() {
     let host = host!();
-    let (mut bank, mut entries) = (Bank::open(&host), Vec::new());
+    let (mut bank, mut entries) = (Bank::open(&host, false), Vec::new());
     for step in [
         "now",
         "prepared-pg",
@@ -164,13 +167,22 @@ impl Drop for SetOnDrop<'_> {
     }
 }
 
-/// `make soak` sets the number of kills.
 #[test]
 fn random_kills_under_load_leave_each_request_done_once() {
+    kill_at_random(false, 24);
+}
+
+#[test]
+fn random_kills_under_load_do_the_same_on_the_shared_store() {
+    kill_at_random(true, 12);
+}
+
+/// `make soak-durable` asks for more kills.
+fn kill_at_random(shared: bool, usual: u64) {
     let host = host!();
-    let kills = std::env::var("MULTITRANS_KILLS").map_or(16, |count| count.parse().unwrap());
+    let kills = std::env::var("MULTITRANS_KILLS").map_or(usual, |count| count.parse().unwrap());
     let (mut bank, stop, mut random) = (
-        Bank::open(&host),
+        Bank::open(&host, shared),
         AtomicBool::new(false),
         fastrand::Rng::with_seed(kills),
     );

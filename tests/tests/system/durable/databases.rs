@@ -35,6 +35,9 @@ fn postgres_commits_all_or_nothing() {
         ("pg-ignoring db SELECT 1/0", "an earlier statement"),
         ("pg db INSERT INTO once VALUES (1), (1)", "duplicate key"),
         ("pg db ROLLBACK; BEGIN", "ended or reset"),
+        ("pg db COMMIT", "only the global transaction may commit"),
+        ("pg-ignoring db COMMIT", "ended or reset"),
+        ("pg db ROLLBACK\npg db INSERT INTO ledger VALUES ('alone')", "read-only"),
         ("pg other SELECT 1", "the profile has no resource other"),
         ("put NOWHERE", "no profile is named"),
     ] {
@@ -194,6 +197,21 @@ fn processes_of_the_callers_own_run_transactions_too() {
         ),
         [ALICE.uid; 2]
     );
+}
+
+#[test]
+fn a_connection_string_sets_the_isolation_level_and_keeps_a_resource_read_only() {
+    let host = host!();
+    let database = with_ledger(Postgres::start());
+    let options = " options='-c default_transaction_isolation=serializable -c default_transaction_read_only=on'";
+    let connection = database.connection() + options;
+    host.configure(&format!("[resource.db]\nkind = 'postgresql'\nconnection = {connection:?}"));
+    teller(&host, "T", &["db"], 1, "");
+    let _scheduler = host.serve();
+    let level = host.call(ALICE, "T", "pg-ask db SHOW transaction_isolation");
+    assert_eq!(level.succeeds(), "done serializable");
+    let write = host.call(ALICE, "T", &format!("pg db {}", insert("refused")));
+    assert_mentions!(write.fails_with(86), "read-only");
 }
 
 #[test]
@@ -393,6 +411,17 @@ fn mariadb_may_deny_a_branch_that_a_stalled_session_holds() {
     pause.kill_teller();
     await_settled(&host, &[&database]);
     assert_eq!(ledger(&database), ["decided"]);
+}
+
+#[test]
+fn a_lone_commit_outlasts_a_crash_of_mariadb_with_a_binary_log() {
+    let host = host!();
+    let mut database = with_ledger(MariaDb::with_binary_log());
+    let _scheduler = start(&host, &database, "");
+    host.call(ALICE, "T", &format!("my db {}", insert("kept"))).succeeds();
+    database.crash();
+    database.restart();
+    assert_eq!(ledger(&database), ["kept"]);
 }
 
 #[test]

@@ -20,10 +20,7 @@ fn a_survivor_takes_over_from_a_dead_host_and_a_paused_one_commits_nothing_stale
     host.run(None, &["class", "drain", "default"]).succeeds();
     let carried = put(&host, "T", &work("carried over"));
     alone.stop();
-    let shared = format!(
-        "{settings}[queue]\nstore = {:?}",
-        database.create_database("queue")
-    );
+    let shared = settings + &shared_store(&database);
     host.configure(&shared);
     assert_mentions!(
         host.run(

@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use multitrans_sdk::queue::{self, InDoubt, Queue, RequestId, RequestInfo};
-use multitrans_test_databases::Database;
+use multitrans_test_databases::{Database, Postgres};
 use multitrans_tests::*;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -47,6 +47,13 @@ fn resource(name: &str, database: &dyn Database) -> String {
         database.kind(),
         database.connection()
     )
+}
+
+/// The `[queue]` table for a store in a new database, whose owner is no superuser.
+fn shared_store(server: &Postgres) -> String {
+    server.sql("CREATE ROLE multitrans LOGIN");
+    server.sql("CREATE DATABASE queue OWNER multitrans");
+    format!("[queue]\nstore = {:?}\n", server.connection_to("multitrans", "queue"))
 }
 
 /// Makes `name` a multi-trans teller. `more` goes under `[transaction]`.

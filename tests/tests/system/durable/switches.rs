@@ -133,6 +133,45 @@ fn votes_and_short_cuts_follow_the_standard() {
 }
 
 #[test]
+fn a_connect_is_repeated_as_the_profile_says() {
+    let host = host!();
+    let (mock, _scheduler) = mock(&host);
+    mock.answer("open", XaCode::RMFAIL);
+    let table = "[connect_retry.mock]\n";
+    for (setting, opens) in [("", 3), ("attempts = 5", 5), ("enabled = false", 1)] {
+        host.edit("profiles/T.toml", table, &format!("{table}{setting}\n"));
+        host.run(None, &["reload"]).succeeds();
+        assert_mentions!(host.call(ALICE, "T", "xa mock").fails_with(86), "mock is unavailable");
+        let counter = host.path("mock/opens.teller");
+        assert_eq!(counter.metadata().unwrap().len(), opens, "{setting}");
+        fs::remove_file(counter).unwrap();
+    }
+}
+
+#[test]
+fn another_open_string_is_not_taken_for_the_server_that_prepared() {
+    let host = host!();
+    let (mock, scheduler) = mock(&host);
+    mock.answer("commit", XaCode::RMFAIL);
+    mock.run().unwrap();
+    scheduler.kill();
+    mock.answer("commit", XaCode::OK);
+    let [right, wrong] = ["mock", "dynamic"].map(|name| format!("{:?}", host.path(name)));
+    let settings = fs::read_to_string(host.path("multitrans.toml")).unwrap();
+    host.write("multitrans.toml", &settings.replace(&right, &wrong));
+    let _scheduler = host.serve();
+    wait_until("two whole scans there", || {
+        let opens = host.path("dynamic/opens.multitrans").metadata();
+        opens.is_ok_and(|opens| opens.len() > 2)
+    });
+    assert_eq!(in_doubt(&host)[0].state, "committing");
+    host.write("multitrans.toml", &settings);
+    host.run(None, &["reload"]).succeeds();
+    await_settled(&host, &[]);
+    assert!(mock.branches() == 0 && !mock.calls().contains("rollback"));
+}
+
+#[test]
 fn a_decision_outlasts_every_error_of_phase_two() {
     let host = host!();
     let (mock, scheduler) = mock(&host);
