@@ -18,6 +18,18 @@ lint: test-prerequisites lint-python
 test-prerequisites:
 	tests/install-packages tests/packages.txt
 
+# SIGKILL at random for shells, the scheduler and both databases. Run it as root.
+# With SOAK=do_the_same_on_the_shared_store, the queue is in PostgreSQL.
+KILLS ?= 1000
+SOAK ?= leave_each_request_done_once
+
+.PHONY: soak-durable
+soak-durable: test-prerequisites
+	test "$$(id -u)" = 0
+	cargo build --workspace --all-targets
+	MULTITRANS_KILLS=$(KILLS) cargo test --workspace --test system -- --nocapture --exact \
+		durable::crashes::random_kills_under_load_$(SOAK)
+
 # Options go in BENCH, such as BENCH="--only one-caller". docs/performance.md lists them.
 .PHONY: bench
 bench: build wheel

@@ -216,7 +216,7 @@ impl Shell {
                         result = transaction.deallocate().map_err(Into::into);
                     }
                     if let Err(error) = result {
-                        transaction.abend(&error.to_string());
+                        transaction.abend(&with_causes(&*error));
                     }
                 }
                 Outcome::Event(_) | Outcome::NoWork => {}
@@ -441,4 +441,17 @@ impl DerefMut for Transaction<'_> {
             .expect("a transaction has a conversation")
             .1
     }
+}
+
+/// Only the first line of each cause: the further lines of a database's can quote other users' rows.
+fn with_causes(error: &dyn std::error::Error) -> String {
+    let mut text = error.to_string();
+    for cause in std::iter::successors(error.source(), |cause| cause.source()) {
+        if let Some(line) = cause.to_string().lines().next()
+            && !text.contains(line)
+        {
+            text = format!("{text}: {line}");
+        }
+    }
+    text
 }

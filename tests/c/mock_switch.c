@@ -11,6 +11,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "xa_switch.h"
@@ -36,10 +37,16 @@ static int answer(const char *call) {
     return code;
 }
 
+/* Callers and recovery write to it under different accounts. */
+static void append(const char *path, const char *text) {
+    FILE *file = fopen(path, "a");
+    fchmod(fileno(file), 0666);
+    fprintf(file, "%s ", text);
+    fclose(file);
+}
+
 static int logged(const char *call) {
-    FILE *calls = fopen(path("calls", "", 0), "a");
-    fprintf(calls, "%s ", call);
-    fclose(calls);
+    append(path("calls", "", 0), call);
     return answer(call);
 }
 
@@ -50,9 +57,7 @@ static int end_branch(const char *call, XID *xid) {
 
 static int open_(char *info, int rmid, long flags) {
     snprintf(directory, sizeof directory, "%s", info);
-    FILE *opens = fopen(path("opens.", program_invocation_short_name, 64), "a");
-    fputc('.', opens);
-    fclose(opens);
+    append(path("opens.", program_invocation_short_name, 64), "");
     return answer("open");
 }
 

@@ -71,9 +71,8 @@ impl From<SqlError> for Fault {
             Some("25P02") => {
                 FaultKind::Refused.because("an earlier statement of the transaction failed")
             }
-            Some("34000") => {
-                FaultKind::Refused.because("the TP ended or reset the database's transaction itself")
-            }
+            Some("34000") => FaultKind::Refused
+                .because("the TP ended or reset the database's transaction itself"),
             Some(state) if !outage(state) => FaultKind::Refused.because(message),
             _ => FaultKind::Unreachable.because(message),
         }
@@ -150,7 +149,15 @@ impl<D: PostgresDriver> ResourceManager for PostgresResource<D> {
                 .because(r#"the TP takes it for kind = "postgresql", which it is not"#));
         }
         self.driver.connect(&resource.connection)?;
-        let [slots, system, database, role, statement_timeout, read_only, port] = self.row(ABOUT_SERVER)?;
+        let [
+            slots,
+            system,
+            database,
+            role,
+            statement_timeout,
+            read_only,
+            port,
+        ] = self.row(ABOUT_SERVER)?;
         if slots == "0" {
             return Err(FaultKind::Unreachable.because(
                 "PostgreSQL has max_prepared_transactions = 0; set it to at least the number of shells, and restart it",

@@ -65,7 +65,12 @@ impl ResourceManager for XaLibrary {
     fn connect(&mut self, resource: &ResourceSpec) -> Result<String, Fault> {
         static NEXT_RMID: AtomicI32 = AtomicI32::new(1);
         let unusable = |why: &str| FaultKind::Other.because(why);
-        let ResourceKind::Xa { library, symbol, instance } = &resource.kind else {
+        let ResourceKind::Xa {
+            library,
+            symbol,
+            instance,
+        } = &resource.kind
+        else {
             return Err(unusable(
                 r#"the TP takes it for kind = "xa", which it is not"#,
             ));

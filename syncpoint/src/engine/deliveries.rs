@@ -188,7 +188,10 @@ impl Engine {
                 },
                 _,
             ) => Delivered::NotRun(reason.clone()),
-            (Progress::BackedOut { reason, .. }, Some(Delivered::Failed(also))) => {
+            // A TP often abends with the very error of its commit.
+            (Progress::BackedOut { reason, .. }, Some(Delivered::Failed(also)))
+                if !also.ends_with(reason) =>
+            {
                 Delivered::Failed(format!("{reason}; {also}"))
             }
             (Progress::BackedOut { reason, .. }, _) => Delivered::Failed(reason.clone()),

@@ -220,11 +220,11 @@ fn a_damaged_or_missing_store_is_refused_and_never_replaced() {
 
 #[test]
 fn changed_bytes_are_never_taken_for_a_request_or_a_decision() {
-    for victim in ["user7", "the data", "the reply", "the name", "the value"] {
+    for victim in ["user7", "its data", "its reply", "the name", "the value"] {
         let directory = tempfile::tempdir().unwrap();
         let open = || SqliteStore::open(directory.path()).unwrap();
         let (mut store, mut request) = (open(), record(1, 7, 0));
-        (request.data, request.reply) = (Some("the data".into()), Some("the reply".into()));
+        (request.data, request.reply) = (Some("its data".into()), Some("its reply".into()));
         store.write(&request).unwrap();
         store.set_note("the name", Some(b"the value")).unwrap();
         store.commit().unwrap();

@@ -37,7 +37,10 @@ fn postgres_commits_all_or_nothing() {
         ("pg db ROLLBACK; BEGIN", "ended or reset"),
         ("pg db COMMIT", "only the global transaction may commit"),
         ("pg-ignoring db COMMIT", "ended or reset"),
-        ("pg db ROLLBACK\npg db INSERT INTO ledger VALUES ('alone')", "read-only"),
+        (
+            "pg db ROLLBACK\npg db INSERT INTO ledger VALUES ('alone')",
+            "read-only",
+        ),
         ("pg other SELECT 1", "the profile has no resource other"),
         ("put NOWHERE", "no profile is named"),
     ] {
@@ -87,6 +90,13 @@ fn postgres_commits_all_or_nothing() {
     assert_eq!(owners, ["alice", "bob"]);
     assert_eq!(database.prepared(), [""; 0]);
 
+    let twice = "pg db SET CONSTRAINTS ALL IMMEDIATE; INSERT INTO once VALUES (4711), (4711)";
+    let refusal = host.call(BOB, "T", twice).fails_with(86);
+    assert!(
+        refusal.contains("duplicate key") && !refusal.contains("4711"),
+        "{refusal}"
+    );
+
     // A caller can set any tag, but only a delivery's token leads to a request.
     let mut forged = multitrans_sdk::Allocate::tp("T").for_user("bob");
     forged.options.tag = 1;
@@ -105,12 +115,12 @@ fn a_warm_connection_carries_nothing_from_one_caller_to_the_next() {
     ));
     teller(&host, "T", &["pg", "my"], 1, "");
     let _scheduler = host.serve();
-    let ask = "pg-ask pg SELECT concat_ws(',', pg_backend_pid(), current_user, to_regclass('notes'), nullif(current_setting('app.user', true), ''), \
+    let ask = "pg-ask pg SELECT concat_ws(',', pg_backend_pid(), current_user, to_regclass('notes'), nullif(current_setting('app.who', true), ''), \
                (SELECT count(*) FROM pg_locks WHERE locktype = 'advisory'), (SELECT count(*) FROM pg_cursors))\n\
                my-ask my SELECT concat_ws(',', connection_id(), database(), @who, is_used_lock('l'), @@sql_mode)";
     let fresh = host.call(ALICE, "T", ask).succeeds();
     for litter in [
-        "pg pg CREATE TEMP TABLE notes (); SELECT pg_advisory_lock(1); SET app.user = alice; DECLARE c CURSOR WITH HOLD FOR SELECT 1; SET ROLE other",
+        "pg pg CREATE TEMP TABLE notes (); SELECT pg_advisory_lock(1); SET app.who = alice; DECLARE c CURSOR WITH HOLD FOR SELECT 1; SET ROLE other",
         "my my SET @who = 'alice', @l = get_lock('l', 0), sql_mode = ''\nmy my USE information_schema",
     ] {
         host.call(ALICE, "T", litter).succeeds();
@@ -205,7 +215,9 @@ fn a_connection_string_sets_the_isolation_level_and_keeps_a_resource_read_only()
     let database = with_ledger(Postgres::start());
     let options = " options='-c default_transaction_isolation=serializable -c default_transaction_read_only=on'";
     let connection = database.connection() + options;
-    host.configure(&format!("[resource.db]\nkind = 'postgresql'\nconnection = {connection:?}"));
+    host.configure(&format!(
+        "[resource.db]\nkind = 'postgresql'\nconnection = {connection:?}"
+    ));
     teller(&host, "T", &["db"], 1, "");
     let _scheduler = host.serve();
     let level = host.call(ALICE, "T", "pg-ask db SHOW transaction_isolation");
@@ -418,7 +430,8 @@ fn a_lone_commit_outlasts_a_crash_of_mariadb_with_a_binary_log() {
     let host = host!();
     let mut database = with_ledger(MariaDb::with_binary_log());
     let _scheduler = start(&host, &database, "");
-    host.call(ALICE, "T", &format!("my db {}", insert("kept"))).succeeds();
+    host.call(ALICE, "T", &format!("my db {}", insert("kept")))
+        .succeeds();
     database.crash();
     database.restart();
     assert_eq!(ledger(&database), ["kept"]);

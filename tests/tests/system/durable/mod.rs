@@ -53,7 +53,10 @@ fn resource(name: &str, database: &dyn Database) -> String {
 fn shared_store(server: &Postgres) -> String {
     server.sql("CREATE ROLE multitrans LOGIN");
     server.sql("CREATE DATABASE queue OWNER multitrans");
-    format!("[queue]\nstore = {:?}\n", server.connection_to("multitrans", "queue"))
+    format!(
+        "[queue]\nstore = {:?}\n",
+        server.connection_to("multitrans", "queue")
+    )
 }
 
 /// Makes `name` a multi-trans teller. `more` goes under `[transaction]`.

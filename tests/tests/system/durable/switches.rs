@@ -36,7 +36,7 @@ fn berkeley_db_commits_and_rolls_back_through_its_own_switch() {
     teller(&host, "T", &["bdb", "writer"], 1, "");
     let scheduler = host.serve();
     wait_until("recovery to make the environment", || {
-        host.path("bdb/log.0000000001").exists()
+        host.path("bdb/__db.003").exists()
     });
     // The first use opens the library, which the writer needs. Resources keep the order of their
     // first use, so the writer's fails on purpose, ahead of that.
@@ -141,7 +141,10 @@ fn a_connect_is_repeated_as_the_profile_says() {
     for (setting, opens) in [("", 3), ("attempts = 5", 5), ("enabled = false", 1)] {
         host.edit("profiles/T.toml", table, &format!("{table}{setting}\n"));
         host.run(None, &["reload"]).succeeds();
-        assert_mentions!(host.call(ALICE, "T", "xa mock").fails_with(86), "mock is unavailable");
+        assert_mentions!(
+            host.call(ALICE, "T", "xa mock").fails_with(86),
+            "mock is unavailable"
+        );
         let counter = host.path("mock/opens.teller");
         assert_eq!(counter.metadata().unwrap().len(), opens, "{setting}");
         fs::remove_file(counter).unwrap();
