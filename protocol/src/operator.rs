@@ -3,6 +3,7 @@
 //! An ordinary user's answers hold only that user's own work. Changes need root or the operators'
 //! group. Times of day are seconds since the Unix epoch.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -41,10 +42,24 @@ pub enum Command {
     Cancel { conversation: u64 },
     /// Answered by `u32`: how many queued requests were refused.
     Class { name: String, change: ClassChange },
-    /// Answered by `String`: the TP that the side information names. Anyone may ask.
-    Destination { name: String },
     /// Answered by [`QueueStatus`], for operators and trusted accounts.
     Queue,
+    /// Answered by [`SideInformation`]. Anyone may ask.
+    SideInformation,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct SideInformation {
+    /// By name, in upper case.
+    pub destinations: BTreeMap<String, Destination>,
+    pub partners: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Destination {
+    /// Its name on the host that runs it.
+    pub tp: String,
+    pub partner: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

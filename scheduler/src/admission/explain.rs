@@ -3,7 +3,7 @@
 use multitrans_profiles::{Level, Profile};
 use multitrans_protocol::Result;
 use multitrans_protocol::control::{Principal, Target};
-use multitrans_protocol::operator::{Explanation, ProfileSummary};
+use multitrans_protocol::operator::{Destination, Explanation, ProfileSummary, SideInformation};
 use serde_json::Value;
 
 use super::blueprint::schedule_of;
@@ -30,6 +30,20 @@ impl Admission {
             }
         }
         summaries
+    }
+
+    pub fn side_information(&self) -> SideInformation {
+        let config = self.config();
+        let destinations = config.destinations.iter().map(|(name, destination)| {
+            let remote = destination.remote.as_ref();
+            let tp = remote.map_or(&destination.tp, |remote| &remote.tp).clone();
+            let partner = remote.map(|remote| remote.partner.clone());
+            (name.to_ascii_uppercase(), Destination { tp, partner })
+        });
+        SideInformation {
+            destinations: destinations.collect(),
+            partners: config.partners.keys().cloned().collect(),
+        }
     }
 
     pub async fn explain(

@@ -154,11 +154,6 @@ impl Admission {
             .ok_or_else(|| verdict::unknown_tp(&catalog, name, None))
     }
 
-    /// The TP that the side information gives for `name`.
-    pub fn destination(&self, name: String) -> Result<String> {
-        verdict::tp_name(&self.catalog(), &Target::Destination(name)).map(str::to_owned)
-    }
-
     /// Whether `uid` may hold any number of sessions.
     pub fn is_exempt(&self, uid: Uid) -> bool {
         uid == 0 || self.catalog().trusted.contains(&uid)

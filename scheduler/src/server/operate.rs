@@ -84,8 +84,8 @@ impl Server {
             Command::Explain { tp, user } => {
                 answer(self.admission.explain(tp, user, &rights).await?)
             }
-            Command::Destination { name } => answer(self.admission.destination(name)?),
             Command::Queue => answer(self.queue.census(&rights).await?),
+            Command::SideInformation => answer(self.admission.side_information()),
             Command::ProfileDirectory => match self.source.file {
                 Some(_) => answer(&self.admission.config().profile_dir),
                 None => Err(ErrorKind::Parameter

@@ -8,9 +8,10 @@ use multitrans_sdk::queue::{MAX_DATA, MAX_KEY, RequestId};
 use crate::abi::{Bytes, In, Out};
 use crate::characteristics::Characteristics;
 use crate::conversation::Conversation;
-use crate::failure::{self, Result, code, fail};
+use crate::destinations::Address;
+use crate::failure::{self, Failure, Result, code, fail};
 use crate::table::{self, Id};
-use crate::{destinations, queue, shell, syncpoint};
+use crate::{queue, shell, syncpoint};
 
 const MOST_RECORD: usize = 32767;
 const DESTINATION: usize = 8;
@@ -49,6 +50,12 @@ fn extract(id: In<Id>, to: Out, call: fn(&mut Conversation) -> i32) -> Result {
     on(id, |it| Ok(call(it))).map(|value| to.set(value))
 }
 
+/// For the names that may come from the side information.
+fn look_up(id: In<Id>, part: fn(&Address) -> multitrans_sdk::Result<String>) -> Result<String> {
+    let found = on(id, |it| Ok(part(&it.characteristics.address)))?;
+    found.map_err(|error| Failure::from(error).with_code(code::PRODUCT_SPECIFIC_ERROR))
+}
+
 /// A negative wait has no end.
 fn milliseconds(wait: In) -> Option<Duration> {
     wait.get().try_into().ok().map(Duration::from_millis)
@@ -56,8 +63,8 @@ fn milliseconds(wait: In) -> Option<Duration> {
 
 entry_points! {
     cminit CMINIT(id: Out<Id>, destination: Bytes) {
-        let characteristics = destinations::look_up(destination.field(DESTINATION)?)?;
-        table::add(Conversation::initialized(characteristics)).map(|new| id.set(new))
+        let address = Address::of_destination(destination.field(DESTINATION)?)?;
+        table::add(Conversation::initialized(Characteristics::new(address))).map(|new| id.set(new))
     }
     cmaccp CMACCP(id: Out<Id>) { shell::accept().map(|new| id.set(new)) }
     cmallc CMALLC(id: In<Id>) { on(id, Conversation::allocate) }
@@ -108,10 +115,11 @@ entry_points! {
         settle(id, |it| password.read(&length, 0..=MOST_PASSWORD).and_then(|_| it.note_password()))
     }
     cmstpn CMSTPN(id: In<Id>, name: Bytes, length: In) {
-        settle(id, |it| name.name(&length, 1..=MOST_TP_NAME).map(|name| it.set_tp(name)))
+        settle(id, |it| name.name(&length, 1..=MOST_TP_NAME).map(|name| it.address.tp = Some(name)))
     }
     cmspln CMSPLN(id: In<Id>, name: Bytes, length: In) {
-        settle(id, |it| name.name(&length, 1..=MOST_LU_NAME).map(|name| it.partner_lu = Some(name)))
+        let name = || name.name(&length, 1..=MOST_LU_NAME);
+        settle(id, |it| name().map(|name| it.address.partner_lu = Some(name)))
     }
     cmsmn CMSMN(id: In<Id>, name: Bytes, length: In) {
         settle(id, |it| name.name(&length, 0..=MOST_MODE_NAME).map(|name| it.mode = name))
@@ -124,13 +132,13 @@ entry_points! {
         on(id, |it| name.store(&it.characteristics.user, MOST_USER_ID, &length))
     }
     cmepln CMEPLN(id: In<Id>, name: Bytes, length: Out) {
-        on(id, |it| name.store(it.characteristics.partner_lu(), MOST_LU_NAME, &length))
+        name.store(&look_up(id, Address::partner_lu)?, MOST_LU_NAME, &length)
     }
     cmemn CMEMN(id: In<Id>, name: Bytes, length: Out) {
         on(id, |it| name.store(&it.characteristics.mode, MOST_MODE_NAME, &length))
     }
     cmetpn CMETPN(id: In<Id>, name: Bytes, length: Out) {
-        on(id, |it| name.store(&it.characteristics.tp_name()?, MOST_TP_NAME, &length))
+        name.store(&look_up(id, Address::tp)?, MOST_TP_NAME, &length)
     }
     cmembs CMEMBS(size: Out) {
         size.set(MOST_RECORD as i32);

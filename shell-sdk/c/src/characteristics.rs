@@ -1,14 +1,9 @@
 //! What CPI-C's set calls choose. Each value's number is its place in the list given to `choose`.
 
-use std::borrow::Cow;
+use multitrans_sdk::{self as sdk, Allocate, ErrorDirection, ErrorKind, Principal, Status};
 
-use multitrans_sdk::{Allocate, ErrorDirection, Principal, Status, Target};
-
-use crate::destinations;
+use crate::destinations::Address;
 use crate::failure::{Result, code, fail};
-
-/// Every LU name stands for this host's scheduler.
-const LOCAL_LU: &str = "LOCAL";
 
 /// How a side gives up the turn, or ends the conversation.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -40,8 +35,7 @@ enum Security {
 
 #[derive(Default)]
 pub struct Characteristics {
-    pub target: Option<Target>,
-    pub partner_lu: Option<String>,
+    pub address: Address,
     pub mode: String,
     pub user: String,
     pub basic: bool,
@@ -76,20 +70,11 @@ fn require(holds: bool, text: &'static str) -> Result {
 }
 
 impl Characteristics {
-    pub fn set_tp(&mut self, name: String) {
-        self.target = Some(Target::Tp(name));
-    }
-
-    pub fn tp_name(&self) -> Result<Cow<'_, str>> {
-        Ok(match &self.target {
-            Some(Target::Destination(name)) => destinations::tp_of(name)?.into(),
-            Some(Target::Tp(name)) => name.into(),
-            None => "".into(),
-        })
-    }
-
-    pub fn partner_lu(&self) -> &str {
-        self.partner_lu.as_deref().unwrap_or(LOCAL_LU)
+    pub fn new(address: Address) -> Self {
+        Self {
+            address,
+            ..Self::default()
+        }
     }
 
     pub fn set_log_data(&mut self, data: String) -> Result {
@@ -223,9 +208,8 @@ impl Characteristics {
         }
     }
 
-    /// Fails with a refusal.
-    pub fn allocate(&self, target: Target) -> Result<Allocate> {
-        let refuse = |text| fail(code::SECURITY_NOT_VALID, text);
+    pub fn allocate(&self) -> sdk::Result<Allocate> {
+        let refuse = |text| Err(ErrorKind::NotAllowed.because(text));
         let principal = match self.security {
             Security::None => Principal::Anonymous,
             Security::Same => Principal::Myself,
@@ -240,7 +224,7 @@ impl Characteristics {
             Security::Program => Principal::User(self.user.clone()),
         };
         let mut allocate = Allocate::tp(String::new());
-        (allocate.target, allocate.principal) = (target, principal);
+        (allocate.target, allocate.principal) = (self.address.target()?, principal);
         (allocate.options.basic, allocate.options.confirm) = (self.basic, self.confirm);
         Ok(allocate)
     }

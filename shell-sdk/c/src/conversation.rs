@@ -163,44 +163,35 @@ impl Conversation {
 
     pub fn allocate(&mut self) -> Result {
         let settled = self.initializing()?;
-        let Some(target) = settled.target.clone() else {
+        if !settled.address.names_a_tp() {
             return fail(
                 code::PARAMETER_ERROR,
                 "no TP is named; call cmstpn, or give cminit a destination",
             );
-        };
+        }
         let immediately = settled.allocate_immediately;
-        let allocated = settled
-            .allocate(target)
-            .map(|it| Client::shared().allocate(it));
-        let refusal = match allocated {
-            Ok(Ok(mut conversation)) => {
+        let error = match settled.allocate().and_then(|it| Client::shared().allocate(it)) {
+            Ok(mut conversation) => {
                 conversation.set_nonblocking(true);
                 self.link = Link::Outbound(Box::new(conversation));
                 return Ok(());
             }
-            Ok(Err(error)) => {
-                let code = match error.kind() {
-                    ErrorKind::Unreachable | ErrorKind::System if immediately => {
-                        return Err(Failure::from(error).with_code(code::UNSUCCESSFUL));
-                    }
-                    ErrorKind::Unreachable | ErrorKind::System => {
-                        Some(code::ALLOCATE_FAILURE_RETRY)
-                    }
-                    kind if kind.never_ran() => None,
-                    _ => Some(code::ALLOCATE_FAILURE_NO_RETRY),
-                };
-                if let Some(code) = code {
-                    self.link = Link::Over;
-                    return Err(Failure::from(error).with_code(code));
-                }
-                error.into()
+            Err(error) => error,
+        };
+        let code = match error.kind() {
+            ErrorKind::Unreachable | ErrorKind::System if immediately => {
+                return Err(Failure::from(error).with_code(code::UNSUCCESSFUL));
             }
-            Err(refusal) => refusal,
+            ErrorKind::Unreachable | ErrorKind::System => code::ALLOCATE_FAILURE_RETRY,
+            kind if kind.never_ran() => {
+                self.link = Link::Over;
+                self.defer(error.into(), State::Send);
+                return Ok(());
+            }
+            _ => code::ALLOCATE_FAILURE_NO_RETRY,
         };
         self.link = Link::Over;
-        self.defer(refusal, State::Send);
-        Ok(())
+        Err(Failure::from(error).with_code(code))
     }
 
     pub fn send(&mut self, data: &[u8]) -> Result {
@@ -299,12 +290,26 @@ impl Conversation {
     }
 
     pub fn deallocate(&mut self) -> Result {
-        if self.characteristics.deallocate_type != Parting::Abend {
-            return self.conclude(self.characteristics.deallocate_status());
+        if self.characteristics.deallocate_type == Parting::Abend {
+            let reason = std::mem::take(&mut self.characteristics.log_data);
+            self.abend(&reason);
+            return Ok(());
         }
-        let reason = std::mem::take(&mut self.characteristics.log_data);
-        self.abend(&reason);
+        let status = self.characteristics.deallocate_status();
+        if status != Status::Deallocate || !self.delivers_durable_request() {
+            return self.conclude(status);
+        }
+        self.require(State::has_turn)?;
+        self.run(true, sdk::Conversation::flush)?;
+        shell::postpone_deallocation();
+        self.link = Link::Over;
         Ok(())
+    }
+
+    fn delivers_durable_request(&mut self) -> bool {
+        matches!(self.link, Link::Inbound)
+            && !self.characteristics.basic
+            && self.with(|it| it.options().tag != 0) == Some(true)
     }
 
     pub fn abend(&mut self, reason: &str) {

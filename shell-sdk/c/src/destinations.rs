@@ -1,45 +1,112 @@
-//! Side information, which the scheduler's configuration holds.
+//! Where a conversation goes, by the side information in the scheduler's configuration.
 
-use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use multitrans_protocol::operator::Command;
+use multitrans_protocol::operator::{Command, Destination, SideInformation};
 use multitrans_sdk::connection::operate;
-use multitrans_sdk::{Client, ErrorKind, Target};
+use multitrans_sdk::{Client, ErrorKind, Result, Target};
 
-use crate::characteristics::Characteristics;
-use crate::failure::{Failure, Result, code, lock};
+use crate::failure::lock;
 
-/// How long cminit takes a destination's existence on trust. The allocate resolves it afresh.
+/// How long the side information is taken on trust. An allocate resolves a destination afresh.
 const REMEMBERED: Duration = Duration::from_secs(1);
+const LOCAL_LU: &str = "LOCAL";
 
-static KNOWN: Mutex<BTreeMap<String, Instant>> = Mutex::new(BTreeMap::new());
+static KNOWN: Mutex<Option<(Instant, SideInformation)>> = Mutex::new(None);
 
-fn ask(name: &str) -> multitrans_sdk::Result<String> {
-    let name = name.to_owned();
-    operate(Client::shared().socket(), Command::Destination { name })
-}
-
-pub fn tp_of(name: &str) -> Result<String> {
-    ask(name).map_err(|error| Failure::from(error).with_code(code::PRODUCT_SPECIFIC_ERROR))
-}
-
-/// The characteristics that a conversation to `name`, which may be blank, starts with.
-pub fn look_up(name: String) -> Result<Characteristics> {
-    let mut characteristics = Characteristics::default();
-    if name.is_empty() {
-        return Ok(characteristics);
+/// Only a success comes from memory, so that a new entry works at once.
+fn consult<T>(find: impl Fn(&SideInformation) -> Result<T>) -> Result<T> {
+    if let Some((since, known)) = &*lock(&KNOWN)
+        && since.elapsed() < REMEMBERED
+        && let Ok(found) = find(known)
+    {
+        return Ok(found);
     }
-    let seen = lock(&KNOWN).get(&name).copied();
-    if seen.is_none_or(|seen| seen.elapsed() > REMEMBERED) {
-        match ask(&name) {
-            Ok(_) => drop(lock(&KNOWN).insert(name.clone(), Instant::now())),
-            Err(error) if error.kind() == ErrorKind::Parameter => return Err(error.into()),
+    let fresh = operate(Client::shared().socket(), Command::SideInformation)?;
+    find(&lock(&KNOWN).insert((Instant::now(), fresh)).1)
+}
+
+fn with_destination<T>(name: &str, read: fn(&Destination) -> T) -> Result<T> {
+    consult(|known| {
+        known.destinations.get(name).map(read).ok_or_else(|| {
+            ErrorKind::Parameter.because(format!(
+                "the side information has no destination {name:?}; add `[destination.NAME]` to the configuration"
+            ))
+        })
+    })
+}
+
+/// A destination, and the parts of it that the program has set itself.
+#[derive(Default)]
+pub struct Address {
+    destination: Option<String>,
+    pub tp: Option<String>,
+    pub partner_lu: Option<String>,
+}
+
+impl Address {
+    /// `name` may be blank.
+    pub fn of_destination(mut name: String) -> Result<Self> {
+        if name.is_empty() {
+            return Ok(Self::default());
+        }
+        name.make_ascii_uppercase();
+        match with_destination(&name, |_| ()) {
+            Err(error) if error.kind() == ErrorKind::Parameter => Err(error),
             // A scheduler that can't be asked is for cmallc to report.
-            Err(_) => {}
+            _ => Ok(Self {
+                destination: Some(name),
+                ..Self::default()
+            }),
         }
     }
-    characteristics.target = Some(Target::Destination(name));
-    Ok(characteristics)
+
+    pub fn names_a_tp(&self) -> bool {
+        self.destination.is_some() || self.tp.is_some()
+    }
+
+    pub fn tp(&self) -> Result<String> {
+        match (&self.tp, &self.destination) {
+            (None, Some(name)) => with_destination(name, |it| it.tp.clone()),
+            (tp, _) => Ok(tp.clone().unwrap_or_default()),
+        }
+    }
+
+    pub fn partner_lu(&self) -> Result<String> {
+        let partner = match (&self.partner_lu, &self.destination) {
+            (None, Some(name)) => with_destination(name, |it| it.partner.clone())?,
+            (partner, _) => partner.clone(),
+        };
+        Ok(partner.unwrap_or_else(|| LOCAL_LU.into()))
+    }
+
+    pub fn target(&self) -> Result<Target> {
+        match (&self.destination, &self.tp, &self.partner_lu) {
+            (Some(name), None, None) => Ok(Target::Destination(name.clone())),
+            (None, Some(tp), None) => Ok(Target::Tp(tp.clone())),
+            _ => {
+                let (lu, tp) = (self.partner_lu()?, self.tp()?);
+                consult(|known| route(known, &lu, &tp))
+            }
+        }
+    }
+}
+
+/// An LU name is a partner's, with or without a network's name in front. Any other is this host's.
+fn route(known: &SideInformation, lu: &str, tp: &str) -> Result<Target> {
+    let unqualified = lu.split_once('.').map_or(lu, |(_, name)| name);
+    let partner_named = |name| known.partners.iter().find(|it| it.eq_ignore_ascii_case(name));
+    let Some(partner) = partner_named(lu).or_else(|| partner_named(unqualified)) else {
+        return Ok(Target::Tp(tp.into()));
+    };
+    let mut destinations = known.destinations.iter();
+    let found = destinations
+        .find(|(_, it)| it.partner.as_ref() == Some(partner) && it.tp.eq_ignore_ascii_case(tp));
+    let (name, _) = found.ok_or_else(|| {
+        ErrorKind::UnknownTp.because(format!(
+            "no `[destination.NAME]` leads to {tp:?} on the partner {partner}; add one"
+        ))
+    })?;
+    Ok(Target::Destination(name.clone()))
 }

@@ -1,5 +1,6 @@
 //! The process as a TP: Get_Transaction, Return_Transaction and Accept_Conversation.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, OnceLock};
 
 use multitrans_sdk::{Outcome, Schedule, Shell, Transaction};
@@ -43,6 +44,22 @@ struct Tp {
 }
 
 static TP: OnceLock<multitrans_sdk::Result<Tp>> = OnceLock::new();
+
+static OWES_DEALLOCATION: AtomicBool = AtomicBool::new(false);
+
+/// The end of a durable request's conversation would complete it, and CPI-C programs work and
+/// commit after cmdeal. So that end waits for a commit, or for the end of the request.
+pub fn postpone_deallocation() {
+    OWES_DEALLOCATION.store(true, Ordering::Relaxed);
+}
+
+pub fn deallocate_if_postponed(request: &mut Transaction<'_>) {
+    if OWES_DEALLOCATION.swap(false, Ordering::Relaxed) {
+        request.set_nonblocking(false);
+        // The queue hears of a failure from the scheduler.
+        let _ = request.deallocate();
+    }
+}
 
 pub fn start() -> Result {
     tp(atb::NOT_SCHEDULED).map(drop)
@@ -89,6 +106,7 @@ impl Course {
         self.stage = Stage::Returned;
         self.recovery.end_request();
         table::end_request();
+        with_request(deallocate_if_postponed);
     }
 
     fn next_request(&mut self, shell: &Mutex<Shell>, generic: bool) -> Result {
@@ -140,6 +158,9 @@ pub fn return_unless_busy() -> Result {
     let mut course = claim(&tp.course, atb::IN_PROGRESS)?;
     let mut shell = claim(&tp.shell, atb::IN_PROGRESS)?;
     course.recovery.end_request();
+    if let Some(mut request) = shell.transaction() {
+        deallocate_if_postponed(&mut request);
+    }
     Ok(shell.return_transaction()?)
 }
 
@@ -159,7 +180,7 @@ pub fn accept() -> Result<Id> {
     }
     let mut shell = lock(&tp.shell);
     let mut characteristics = Characteristics::default();
-    characteristics.set_tp(shell.tp().to_owned());
+    characteristics.address.tp = Some(shell.tp().to_owned());
     let Some(request) = shell
         .transaction()
         .filter(|_| course.stage == Stage::Offered)

@@ -124,7 +124,9 @@ pub fn commit() -> Result {
             };
             Failure::from(error).with_code(code)
         })
-    })
+    })?;
+    shell::with_request(shell::deallocate_if_postponed);
+    Ok(())
 }
 
 pub fn back_out() -> Result {

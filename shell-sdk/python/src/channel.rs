@@ -76,7 +76,10 @@ pub struct Channel {
 
 impl Channel {
     pub fn for_caller(mut conversation: Conversation, blocking: bool) -> Self {
-        conversation.set_nonblocking(!blocking);
+        if !blocking {
+            conversation.set_nonblocking(true);
+            conversation.defer_reconnection();
+        }
         Self::new(Link::Caller(Box::new(conversation)), blocking)
     }
 
@@ -293,6 +296,21 @@ impl Channel {
         size: Option<isize>,
     ) -> Result<Option<Bound<'py, PyBytes>>> {
         self.gather(py, Want::Line(limit(size)))
+    }
+
+    /// After `BlockingIOError`: whether the request must first move to a new session.
+    fn must_reconnect(&self) -> Result<bool> {
+        self.at_once(|link| link.open(|side| Ok(side.reconnection().is_some())))
+    }
+
+    /// Blocks in either mode, and leaves the channel free meanwhile.
+    fn reconnect(&self, py: Python<'_>) -> Result<()> {
+        let work = self.at_once(|link| link.with(|side| Ok(side.reconnection())))?;
+        if let Some(work) = work.flatten() {
+            let reconnected = py.detach(work);
+            self.at_once(|link| link.with(|side| side.resume(reconnected)))?;
+        }
+        Ok(())
     }
 
     /// After `BlockingIOError`: the descriptor to wait on and for how long, or `None` to go on.

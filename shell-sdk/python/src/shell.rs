@@ -17,57 +17,69 @@ use crate::errors::{Failure, Result, claim, duration};
 
 /// A Unix account, as the scheduler found it in the directory.
 #[pyclass(frozen, eq, module = "multitrans")]
-#[derive(PartialEq)]
-pub struct User(multitrans_sdk::User);
+pub struct User {
+    account: multitrans_sdk::User,
+    /// The variables that the SDK sets for this user, as `os.environb` holds them.
+    #[pyo3(get)]
+    _variables: Py<PyDict>,
+}
+
+impl User {
+    fn new(py: Python<'_>, account: &multitrans_sdk::User) -> PyResult<Py<Self>> {
+        let variables = PyDict::new(py);
+        for (name, value) in multitrans_sdk::user_variables(account) {
+            let [name, value] = [name.as_bytes(), value.as_bytes()].map(|b| PyBytes::new(py, b));
+            variables.set_item(name, value)?;
+        }
+        let (account, _variables) = (account.clone(), variables.unbind());
+        Py::new(py, Self { account, _variables })
+    }
+}
+
+impl PartialEq for User {
+    fn eq(&self, other: &Self) -> bool {
+        self.account == other.account
+    }
+}
 
 #[pymethods]
 impl User {
     #[getter]
     fn name(&self) -> &str {
-        &self.0.name
+        &self.account.name
     }
 
     #[getter]
     fn uid(&self) -> u32 {
-        self.0.uid
+        self.account.uid
     }
 
     #[getter]
     fn gid(&self) -> u32 {
-        self.0.gid
+        self.account.gid
     }
 
     #[getter]
     fn groups<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
-        PyTuple::new(py, &self.0.groups)
+        PyTuple::new(py, &self.account.groups)
     }
 
     #[getter]
     fn home(&self) -> &Path {
-        &self.0.home
+        &self.account.home
     }
 
     #[getter]
     fn shell(&self) -> &Path {
-        &self.0.shell
-    }
-
-    /// The variables that the SDK sets for this user, as `os.environb` holds them.
-    fn _variables<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
-        let variables = PyDict::new(py);
-        for (name, value) in multitrans_sdk::user_variables(&self.0) {
-            let [name, value] = [name.as_bytes(), value.as_bytes()].map(|b| PyBytes::new(py, b));
-            variables.set_item(name, value)?;
-        }
-        Ok(variables)
+        &self.account.shell
     }
 
     fn __hash__(&self) -> u32 {
-        self.0.uid
+        self.account.uid
     }
 
     fn __repr__(&self) -> String {
-        format!("<User {} ({})>", self.0.name, self.0.uid)
+        format!("<User {} ({})>", self.account.name, self.account.uid)
     }
 }
 
@@ -78,6 +90,8 @@ pub struct Serving {
     syncpoint: Syncpoint,
     shell: multitrans_sdk::Shell,
     requests: u64,
+    /// The scheduler groups one user's requests, so the next is often for the same.
+    last_caller: Py<User>,
 }
 
 impl Serving {
@@ -90,6 +104,17 @@ impl Serving {
             Some(transaction) => Ok((transaction, &mut self.syncpoint)),
             None => Err(ErrorKind::State.because("the request is over").into()),
         }
+    }
+
+    fn caller(&mut self, py: Python<'_>) -> PyResult<Option<Py<User>>> {
+        let transaction = self.shell.transaction();
+        let Some(account) = transaction.as_ref().and_then(Transaction::user) else {
+            return Ok(None);
+        };
+        if self.last_caller.get().account != *account {
+            self.last_caller = User::new(py, account)?;
+        }
+        Ok(Some(self.last_caller.clone_ref(py)))
     }
 
     fn between_requests(&mut self) -> (&mut multitrans_sdk::Shell, &mut u64) {
@@ -112,7 +137,7 @@ pub struct Shell {
 /// A request, or the name of another outcome.
 #[derive(IntoPyObject)]
 enum Found {
-    Request(Channel, u64, Option<User>),
+    Request(Channel, u64, Option<Py<User>>),
     Other(&'static str),
 }
 
@@ -122,6 +147,7 @@ impl Shell {
     fn new(py: Python<'_>) -> PyResult<Self> {
         let shell = py.detach(multitrans_sdk::Shell::start);
         let shell = shell.map_err(Failure::from)?;
+        let own_user = User::new(py, shell.own_user())?;
         Ok(Self {
             tp: shell.tp().to_owned(),
             schedule: match shell.schedule() {
@@ -129,35 +155,40 @@ impl Shell {
                 Schedule::MultiTrans => "multi-trans",
                 Schedule::PerUser => "per-user",
             },
-            own_user: Py::new(py, User(shell.own_user().clone()))?,
             serving: Arc::new(Mutex::new(Serving {
                 syncpoint: Syncpoint::new(&shell),
                 shell,
                 requests: 0,
+                last_caller: own_user.clone_ref(py),
             })),
+            own_user,
         })
     }
 
-    fn wait(&self, py: Python<'_>, timeout: Option<f64>, generic: bool) -> Result<Found> {
+    fn wait(&self, py: Python<'_>, timeout: Option<f64>, generic: bool) -> PyResult<Found> {
         let timeout = duration(timeout)?.unwrap_or(Duration::MAX);
-        py.detach(|| {
+        let mut found = py.detach(|| {
             let mut serving = claim(&self.serving, "shell")?;
             let (shell, requests) = serving.between_requests();
             let outcome = match generic {
                 true => shell.accept_within(timeout)?,
                 false => shell.get_transaction_within(timeout)?,
             };
-            Ok(match outcome {
-                Outcome::Request(transaction) => {
+            Result::<_>::Ok(match outcome {
+                Outcome::Request(_) => {
                     *requests += 1;
                     let channel = Channel::for_tp(self.serving.clone(), *requests);
-                    Found::Request(channel, *requests, transaction.user().cloned().map(User))
+                    Found::Request(channel, *requests, None)
                 }
                 Outcome::Event(_) => Found::Other("event"),
                 Outcome::NoWork => Found::Other("no work"),
                 Outcome::MustEnd => Found::Other("must end"),
             })
-        })
+        })?;
+        if let Found::Request(_, _, user) = &mut found {
+            *user = claim(&self.serving, "shell")?.caller(py)?;
+        }
+        Ok(found)
     }
 
     fn return_transaction(&self, py: Python<'_>) -> Result<()> {

@@ -92,6 +92,37 @@ fn both_sides_extract_what_was_settled() {
 }
 
 #[test]
+fn a_partners_lu_name_never_leads_to_the_local_tp() {
+    let host = host!();
+    host.script_profile("CAT", "cat", "");
+    host.script_profile("LOCAL", "cat", "");
+    let key = host.private_file("key.pem", multitrans_tests::GENERIC);
+    host.configure(&format!(
+        "[relay]\ngeneric_id = 'generic'\ncertificate = {key:?}\nkey = {key:?}\nauthority = {key:?}\n\
+         [partner.paris]\nname = 'paris.example'\naddress = 'paris.example:6262'\n\
+         [destination.FAR]\npartner = 'paris'\ntp = 'CAT'\nallow_users = ['bob']\n\
+         [destination.NEAR]\ntp = 'CAT'"
+    ));
+    let _scheduler = host.serve();
+    let mut caller = Puppet::caller(&host, Language::C, ALICE);
+    assert_eq!(caller.ok("cminit far; cmetpn").text, "CAT");
+    assert_eq!(caller.ok("cmepln").text, "paris");
+    // Only the way to paris is closed to alice.
+    for (code, address) in [
+        (6, "cminit FAR"),
+        (6, "cminit FAR; cmstpn cat"),
+        (6, "cminit NEAR; cmspln PARIS"),
+        (6, "cminit; cmspln NET.PARIS; cmstpn CAT"),
+        (9, "cminit FAR; cmstpn LOCAL"),
+        (9, "cminit; cmspln PARIS; cmstpn LOCAL"),
+        (0, "cminit FAR; cmspln NET.HOME"),
+        (0, "cminit; cmspln NET.HOME; cmstpn CAT"),
+    ] {
+        caller.gets(code, &format!("{address}; cmallc; cmsend x; cmptr"));
+    }
+}
+
+#[test]
 fn a_refusal_comes_on_a_later_call_and_never_on_allocate_or_flush() {
     let host = host!();
     host.open_profile("BROKEN", "standard", &["multitrans", "--version"], "");

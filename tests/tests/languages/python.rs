@@ -2,7 +2,10 @@
 //! could carry from one caller to the next.
 
 use std::fs;
+use std::io::{BufRead, BufReader};
 use std::os::unix::fs::{PermissionsExt, chown};
+use std::os::unix::net::UnixListener;
+use std::process::Stdio;
 
 use multitrans_tests::{ALICE, BOB, Finished, GATEWAY, GENERIC, Host, Scheduler, TestUser};
 use multitrans_tests::{assert_mentions, host, is_running, wait_until};
@@ -11,17 +14,22 @@ use nix::unistd::Pid;
 
 use crate::{logged, output_of, python_as};
 
-pub const OBLIGING: &str = include_str!("programs/obliging.py");
+const OBLIGING: &str = include_str!("programs/obliging.py");
 
+/// Starts a scheduler with the one shell of the TP `PY`. `more` ends its profile.
 fn start(host: &Host, schedule: &str, more: &str) -> Scheduler {
-    host.configure("[class.one]\nmax = 1");
+    add_obliging_tp(host, schedule, more);
+    host.serve()
+}
+
+pub fn add_obliging_tp(host: &Host, schedule: &str, more: &str) {
+    host.append("multitrans.toml", "[class.one]\nmax = 1\n");
     host.python_profile(
         "PY",
         schedule,
         OBLIGING,
         &format!("class = \"one\"\n{more}"),
     );
-    host.serve()
 }
 
 /// Has the TP run `source`, in which `\N` is a line break.
@@ -35,6 +43,7 @@ fn callers_pass(class: &str) {
     host.script_profile("CAT", "cat", "");
     host.script_profile("FAIL", "exit 3", "");
     host.script_profile("HANG", "sleep 600", "");
+    host.script_profile("ORDERS", "false", "[queue]\nconsumers = ['gateway']\nmax_attempts = 1");
     let _scheduler = start(&host, "multi-trans", "");
     let script = host.write("bin/callers.py", include_str!("programs/callers.py"));
     output_of(python_as(&host, GATEWAY).arg(script).arg(class));
@@ -58,6 +67,34 @@ fn waiting_releases_the_gil_and_ends_with_ctrl_c() {
 #[test]
 fn asyncio_calls_for_many_users_at_once() {
     callers_pass("Asyncio");
+}
+
+#[test]
+fn durable_requests_are_put_awaited_and_consumed() {
+    callers_pass("Durable");
+}
+
+#[test]
+fn the_event_loop_runs_while_a_request_waits_out_a_restart() {
+    let host = host!();
+    host.script_profile("CAT", "cat", "");
+    let scheduler = host.serve();
+    let mut caller = python_as(&host, ALICE);
+    caller.args(["-uc", include_str!("programs/patient.py")]);
+    let mut caller = caller.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(caller.stdout.take().unwrap()).lines();
+    assert_eq!(lines.next().unwrap().unwrap(), "allocated");
+    scheduler.stop();
+    let silent = UnixListener::bind(host.socket()).unwrap();
+    fs::set_permissions(host.socket(), fs::Permissions::from_mode(0o666)).unwrap();
+    drop(caller.stdin.take());
+    assert_eq!(lines.next().unwrap().unwrap(), "waiting");
+    let unanswered = silent.accept().unwrap();
+    drop(silent);
+    let _scheduler = host.serve();
+    drop(unanswered);
+    assert_eq!(lines.next().unwrap().unwrap(), "hello");
+    assert!(caller.wait().unwrap().success());
 }
 
 #[test]

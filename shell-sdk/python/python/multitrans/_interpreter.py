@@ -56,13 +56,13 @@ class Interpreter:
 
     def enter(self, user: User | None) -> None:
         if user:
-            self._environ.update(user._variables())
+            self._environ.update(user._variables)
         if tempfile := sys.modules.get("tempfile"):
             tempfile.tempdir = self._temporary_directory  # type: ignore[attr-defined]
 
     @contextlib.contextmanager
     def own_variables(self) -> Iterator[None]:
-        own = self._own_user._variables()
+        own = self._own_user._variables
         callers = {name: self._environ[name] for name in own.keys() & self._environ.keys()}
         self._environ.update({name: own[name] for name in callers})
         try:
@@ -78,7 +78,7 @@ class Interpreter:
             except (AttributeError, ValueError):
                 continue  # the program has closed it, or set it to None
         if self._own_environ is None:
-            self._own_environ = self._environ | self._own_user._variables()
+            self._own_environ = self._environ | self._own_user._variables
             self._temporary_directory = _chosen_temporary_directory()
         # Other threads may be reading it, so it is never emptied.
         self._environ.update(self._own_environ)

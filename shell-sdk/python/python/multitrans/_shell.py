@@ -76,6 +76,8 @@ class Transaction(Conversation):
         return isinstance(error, Exception)
 
     def _finish(self, error: BaseException | None) -> None:
+        if error is None and self._work and self._work.is_open:
+            error = StateError("the TP left its transaction open, so it was backed out")
         try:
             self._end(error)
         except (Ended, PartnerError, StateError):

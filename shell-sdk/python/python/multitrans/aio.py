@@ -96,7 +96,9 @@ class Conversation(Side):
         while True:
             with contextlib.suppress(BlockingIOError):
                 return call(*arguments)
-            if armed := self._channel.arm():
+            if self._channel.must_reconnect():
+                await asyncio.to_thread(self._channel.reconnect)
+            elif armed := self._channel.arm():
                 await self._wait(*armed)
 
     async def _wait(self, descriptor: int, timeout: float | None) -> None:

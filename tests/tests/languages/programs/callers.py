@@ -202,4 +202,39 @@ class Asyncio(unittest.IsolatedAsyncioTestCase):
             self.assertIs(tp.state, State.RESET)
 
 
+class Durable(unittest.TestCase):
+    queue = multitrans.Queue()
+
+    def test_a_request_runs_as_its_user_and_a_key_makes_a_repeat_harmless(self):
+        first = self.queue.put("PY", b"tx.user.name", key="k", user="alice")
+        again = self.queue.put("PY", bytearray(b"tx.user.name"), key="k", user="alice")
+        self.assertEqual((first.repeated, again), (False, (first.id, True)))
+        self.assertEqual(self.queue.wait(first.id, user="alice"), b"alice")
+        request = self.queue.get(first.id, user="alice")
+        self.assertEqual(request, (first.id, "PY", "alice", "k", "done", 0, None, b"alice"))
+        self.assertRaises(multitrans.NotFound, self.queue.get, first.id, user="bob")
+        self.assertRaises(multitrans.NotFound, self.queue.get, first.id)
+        self.assertRaises(multitrans.UnknownTp, self.queue.put, "NOWHERE", b"", user="bob")
+
+    def test_a_tp_puts_as_its_caller_of_the_moment(self):
+        ask("queue = multitrans.Queue()")
+        for user in "alice", "bob":
+            id = int(client.call("PY", b"queue.put('CAT', b'x').id", user=user))
+            self.assertEqual(self.queue.wait(id, user=user), b"x")
+
+    def test_a_consumer_ends_requests(self):
+        ids = [self.queue.put("ORDERS", data, user="bob").id for data in (BIG, b"bad", b"")]
+        self.assertRaises(multitrans.StillWaiting, self.queue.wait, ids[0], 0.01, user="bob")
+        self.queue.cancel(ids[2], user="bob")
+        taken = self.queue.take("ORDERS")
+        self.assertEqual((taken.id, taken.owner, taken.data), (ids[0], "bob", BIG))
+        self.assertRaises(multitrans.Held, self.queue.cancel, taken.id, user="bob")
+        self.queue.complete(taken.id, b"booked")
+        self.queue.fail(self.queue.take("ORDERS").id, "out of stock")
+        self.assertIsNone(self.queue.take("ORDERS", 0))
+        self.assertEqual(self.queue.wait(ids[0], user="bob"), b"booked")
+        with self.assertRaisesRegex(multitrans.RequestFailed, "out of stock"):
+            self.queue.wait(ids[1], user="bob")
+
+
 unittest.main()
