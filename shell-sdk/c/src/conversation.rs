@@ -170,7 +170,10 @@ impl Conversation {
             );
         }
         let immediately = settled.allocate_immediately;
-        let error = match settled.allocate().and_then(|it| Client::shared().allocate(it)) {
+        let error = match settled
+            .allocate()
+            .and_then(|it| Client::shared().allocate(it))
+        {
             Ok(mut conversation) => {
                 conversation.set_nonblocking(true);
                 self.link = Link::Outbound(Box::new(conversation));

@@ -96,7 +96,12 @@ impl Address {
 /// An LU name is a partner's, with or without a network's name in front. Any other is this host's.
 fn route(known: &SideInformation, lu: &str, tp: &str) -> Result<Target> {
     let unqualified = lu.split_once('.').map_or(lu, |(_, name)| name);
-    let partner_named = |name| known.partners.iter().find(|it| it.eq_ignore_ascii_case(name));
+    let partner_named = |name| {
+        known
+            .partners
+            .iter()
+            .find(|it| it.eq_ignore_ascii_case(name))
+    };
     let Some(partner) = partner_named(lu).or_else(|| partner_named(unqualified)) else {
         return Ok(Target::Tp(tp.into()));
     };

@@ -32,7 +32,13 @@ impl User {
             variables.set_item(name, value)?;
         }
         let (account, _variables) = (account.clone(), variables.unbind());
-        Py::new(py, Self { account, _variables })
+        Py::new(
+            py,
+            Self {
+                account,
+                _variables,
+            },
+        )
     }
 }
 

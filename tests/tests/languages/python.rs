@@ -43,7 +43,11 @@ fn callers_pass(class: &str) {
     host.script_profile("CAT", "cat", "");
     host.script_profile("FAIL", "exit 3", "");
     host.script_profile("HANG", "sleep 600", "");
-    host.script_profile("ORDERS", "false", "[queue]\nconsumers = ['gateway']\nmax_attempts = 1");
+    host.script_profile(
+        "ORDERS",
+        "false",
+        "[queue]\nconsumers = ['gateway']\nmax_attempts = 1",
+    );
     let _scheduler = start(&host, "multi-trans", "");
     let script = host.write("bin/callers.py", include_str!("programs/callers.py"));
     output_of(python_as(&host, GATEWAY).arg(script).arg(class));
@@ -81,7 +85,11 @@ fn the_event_loop_runs_while_a_request_waits_out_a_restart() {
     let scheduler = host.serve();
     let mut caller = python_as(&host, ALICE);
     caller.args(["-uc", include_str!("programs/patient.py")]);
-    let mut caller = caller.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    let mut caller = caller
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
     let mut lines = BufReader::new(caller.stdout.take().unwrap()).lines();
     assert_eq!(lines.next().unwrap().unwrap(), "allocated");
     scheduler.stop();

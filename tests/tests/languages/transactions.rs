@@ -40,7 +40,10 @@ fn outcome(host: &Host, id: RequestId) -> queue::Result<String> {
 /// Each request to `SHIP`, as `OWNER DATA`.
 fn shipments(host: &Host) -> Vec<String> {
     let (mut queue, tp) = (Queue::at(host.socket()), Some("SHIP".into()));
-    let listed = queue.list(Filter { tp, ..Filter::default() });
+    let listed = queue.list(Filter {
+        tp,
+        ..Filter::default()
+    });
     let ids: Vec<_> = listed.map(|request| request.unwrap().id).collect();
     let describe = |id| {
         let request = queue.inspect(id).unwrap();
@@ -73,10 +76,19 @@ fn psycopg_and_the_queue_commit_together_or_not_at_all() {
     let durably = |source: &str| outcome(&host, submit(&host, "PY", source));
 
     assert_eq!(durably(&sale("ink", "tx.reply(b'sold')")).unwrap(), "sold");
-    assert_eq!(run(&host, BOB, &sale("pen", "tx.write(b'sold')")).unwrap(), "sold");
+    assert_eq!(
+        run(&host, BOB, &sale("pen", "tx.write(b'sold')")).unwrap(),
+        "sold"
+    );
     let uncommitted = "(work := tx.begin()).put('SHIP', b'undone'); tx.write(b'sold')";
-    assert_mentions!(durably(uncommitted).unwrap_err(), "left its transaction open");
-    assert_mentions!(run(&host, BOB, uncommitted).unwrap_err(), "left its transaction open");
+    assert_mentions!(
+        durably(uncommitted).unwrap_err(),
+        "left its transaction open"
+    );
+    assert_mentions!(
+        run(&host, BOB, uncommitted).unwrap_err(),
+        "left its transaction open"
+    );
     for (item, last, reason) in [
         ("undone", "1 / 0", "ZeroDivisionError"),
         ("undone", "shop.commit()", "not one of its connections"),
@@ -180,7 +192,10 @@ fn a_c_caller_puts_and_waits() {
     let id = caller.ok("mtput 3 CAT hello; request 0").value;
     assert_eq!(caller.ok("mtput 3 CAT hello; request 0").value, id);
     assert_eq!(caller.ok("mtwait -1").value, 5);
-    assert_eq!([0; 3].map(|_| caller.ok("mtread 3").text), ["hel", "lo", ""]);
+    assert_eq!(
+        [0; 3].map(|_| caller.ok("mtread 3").text),
+        ["hel", "lo", ""]
+    );
     caller.gets(1005, "mtput 0 FAIL x; mtwait -1");
     caller.gets(28, "mtput 0 SHIP x; mtwait 1");
     caller.gets(1005, "mtcancel; mtwait -1");
@@ -196,7 +211,15 @@ fn the_queue_is_an_xa_switch_whose_prepared_branches_outlast_a_crash() {
     const ONE_PHASE: i32 = 0x4000_0000;
     const START_SCAN: i32 = 0x0100_0000;
     const ASYNC: i32 = i32::MIN;
-    let [read_only, no_async, failed, unknown, invalid, out_of_order, repeated] = [3, -2, -3, -4, -5, -6, -8];
+    let [
+        read_only,
+        no_async,
+        failed,
+        unknown,
+        invalid,
+        out_of_order,
+        repeated,
+    ] = [3, -2, -3, -4, -5, -6, -8];
 
     let host = host!();
     host.configure("[queue]\nxa_users = ['carol']");
@@ -208,7 +231,8 @@ fn the_queue_is_an_xa_switch_whose_prepared_branches_outlast_a_crash() {
     manager.gets(no_async, &format!("xa_open; xa_start {ASYNC} odd"));
     manager.gets(invalid, &format!("xa_start {SUCCESS} odd"));
     manager.gets(unknown, "xa_commit 0 odd");
-    let branch = |name: &str, work: &str| format!("xa_start 0 {name}; {work}; xa_end {SUCCESS} {name}");
+    let branch =
+        |name: &str, work: &str| format!("xa_start 0 {name}; {work}; xa_end {SUCCESS} {name}");
     manager.gets(read_only, &(branch("idle", "uid") + "; xa_prepare 0 idle"));
 
     let order = submit(&host, "ORDERS", "ink");
@@ -228,7 +252,10 @@ fn the_queue_is_an_xa_switch_whose_prepared_branches_outlast_a_crash() {
     let _scheduler = host.serve();
     let mut manager = Puppet::caller(&host, Language::C, CAROL);
     manager.gets(28, "xa_open; mttake 0 ORDERS");
-    assert_eq!(manager.gets(1, &format!("xa_recover {START_SCAN}")).text, "sale");
+    assert_eq!(
+        manager.gets(1, &format!("xa_recover {START_SCAN}")).text,
+        "sale"
+    );
     manager.ok("xa_recover 0; xa_commit 0 sale");
     assert_eq!(outcome(&host, order).unwrap(), "booked");
     manager.ok(&(branch("alone", "mtput 0 SHIP pen") + &format!("; xa_commit {ONE_PHASE} alone")));
