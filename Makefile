@@ -87,3 +87,16 @@ install-cpic:
 	sed 's|^prefix=.*|prefix=$(PREFIX)|; s|^libdir=.*|libdir=$(LIBDIR)|' shell-sdk/c/cpic.pc | \
 		install -D -m 644 /dev/stdin $(DESTDIR)$(LIBDIR)/pkgconfig/cpic.pc
 	$(LDCONFIG)
+
+.PHONY: deb
+deb: build
+	tests/install-packages packaging/packages.txt
+	rm -rf target/deb
+	packaging/build-deb target/release target/deb
+
+# Run it as root. `cargo install --git` builds the last commit.
+.PHONY: test-packages
+test-packages: deb
+	tests/install-packages packaging/test-packages.txt
+	packaging/test-packages deb target/deb/*.deb
+	packaging/test-packages cargo-install --target-dir "$(CURDIR)/target/install"

@@ -33,7 +33,11 @@ pub enum Command {
     /// Answered by `PathBuf`: the directory that holds the profiles.
     ProfileDirectory,
     /// Rewrites the profile's file, and reloads. Answered by [`Reloaded`].
-    SetActive { path: PathBuf, active: bool },
+    SetActive {
+        tp: String,
+        level: String,
+        active: bool,
+    },
     /// Answered by [`Reloaded`], once the shells have been rolled.
     Reload,
     /// Forgets what the directory said, and checks every session again. Answered by `()`.

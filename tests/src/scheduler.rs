@@ -5,10 +5,12 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus};
 
+use multitrans_protocol::control::Hello;
+use multitrans_protocol::operator;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use crate::{wait_for, wait_until};
+use crate::{PATIENCE, wait_for, wait_until};
 
 pub struct Scheduler {
     child: Child,
@@ -37,10 +39,9 @@ impl Scheduler {
             UnixStream::connect(socket).is_ok()
         });
         // It accepts connections only once its profiles are loaded. A refusal is an answer too.
-        let _ = multitrans_sdk::connection::operate::<PathBuf>(
-            socket,
-            multitrans_protocol::operator::Command::ProfileDirectory,
-        );
+        let hello = Hello::Operate(operator::Command::ProfileDirectory);
+        let deadline = multitrans_os::clock::now() + PATIENCE;
+        let _ = multitrans_sdk::connection::greet::<PathBuf>(socket, &hello, Some(deadline));
         scheduler
     }
 

@@ -2,6 +2,7 @@
 
 use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
 use std::io;
+use std::os::fd::RawFd;
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
@@ -20,7 +21,7 @@ pub struct Listener {
 
 impl Listener {
     pub fn open(path: &Path) -> anyhow::Result<Self> {
-        let (socket, path, owned) = match sd_notify::listen_fds()?.next() {
+        let (socket, path, owned) = match passed_socket() {
             Some(number) => {
                 let socket = UnixListener::from(multitrans_os::inherited::take(number)?);
                 let address = socket
@@ -67,6 +68,14 @@ impl Drop for Listener {
             let _ = fs::remove_file(&self.path);
         }
     }
+}
+
+/// The descriptor of socket activation. `sd_notify::listen_fds` would mark it as taken.
+fn passed_socket() -> Option<RawFd> {
+    const FIRST_DESCRIPTOR: RawFd = 3;
+    let number = |name| std::env::var(name).ok()?.parse::<u32>().ok();
+    (number("LISTEN_PID")? == std::process::id() && number("LISTEN_FDS")? > 0)
+        .then_some(FIRST_DESCRIPTOR)
 }
 
 fn bind(path: &Path) -> anyhow::Result<(UnixListener, (File, u64))> {

@@ -91,7 +91,10 @@ impl Server {
                 None => Err(ErrorKind::Parameter
                     .because("this scheduler has no configuration; start it with --config")),
             },
-            Command::SetActive { path, active } => answer(self.set_active(path, active).await?),
+            Command::SetActive { tp, level, active } => answer(
+                self.set_active(self.profile_file(&tp, &level)?, active)
+                    .await?,
+            ),
             Command::Reload => answer(self.reload().await?),
             Command::Flush => {
                 self.admission.refresh().await;
@@ -140,17 +143,28 @@ impl Server {
         Ok(status)
     }
 
-    async fn set_active(&self, path: PathBuf, active: bool) -> Result<Reloaded> {
-        // We write as root, so only to a file that we have loaded as a profile.
-        if self.source.file.is_none()
-            || !self
-                .admission
-                .profiles()
-                .iter()
-                .any(|profile| profile.path == path && !profile.is_relay)
-        {
-            return Err(ErrorKind::Parameter.because("that is not the file of a loaded profile"));
+    fn profile_file(&self, tp: &str, level: &str) -> Result<PathBuf> {
+        let name = self.admission.own_name(tp)?;
+        let mut levels = Vec::new();
+        for profile in self.admission.profiles() {
+            if !profile.name.eq_ignore_ascii_case(&name) {
+                continue;
+            }
+            if self.source.file.is_none() || profile.is_relay {
+                return Err(ErrorKind::Parameter.because(format!("{name} has no profile file")));
+            }
+            if profile.level.to_string() == level {
+                return Ok(profile.path.clone());
+            }
+            levels.push(profile.level.to_string());
         }
+        Err(ErrorKind::Parameter.because(format!(
+            "there is no profile {name} ({level}); choose with --user or --group among: {}",
+            levels.join(", ")
+        )))
+    }
+
+    async fn set_active(&self, path: PathBuf, active: bool) -> Result<Reloaded> {
         let written = tokio::task::spawn_blocking(move || {
             multitrans_profiles::set_active(&path, active).map_err(|problem| problem.to_string())
         });

@@ -12,7 +12,7 @@ use crate::{logged, output_of};
 
 fn start(host: &Host) -> (Scheduler, Puppet, Puppet) {
     let destinations = "[destination.PUPPET]\ntp = \"PUPPET\"\n[destination.DOLL]\ntp = \"PUPPET\"";
-    host.configure(&format!("{ONE_SHELL}{destinations}"));
+    host.configure(&format!("{ONE_SHELL}[class.beside]\n{destinations}"));
     let tp = Puppet::tp(host, Language::C, "");
     (host.serve(), Puppet::caller(host, Language::C, ALICE), tp)
 }
@@ -193,8 +193,14 @@ fn a_long_record_comes_in_pieces_and_the_last_with_the_turn() {
 #[test]
 fn a_basic_conversation_carries_logical_records() {
     let host = host!();
-    host.open_profile("WHOAMI", "standard", &["multitrans", "tp", "whoami"], "");
-    host.script_profile("CAT", "cat", "");
+    let beside = "class = 'beside'";
+    host.open_profile(
+        "WHOAMI",
+        "standard",
+        &["multitrans", "tp", "whoami"],
+        beside,
+    );
+    host.script_profile("CAT", "cat", beside);
     let (_scheduler, mut caller, mut tp) = start(&host);
     caller.ok("cminit PUPPET; cmsct 0; cmallc");
     caller.gets(24, "cmsend %00%03a%00%01");

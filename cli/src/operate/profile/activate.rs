@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Result, bail};
 use multitrans_profiles::Level;
-use multitrans_protocol::operator::{Command, ProfileSummary, Reloaded};
+use multitrans_protocol::operator::{Command, Reloaded};
 use multitrans_sdk::connection::operate;
 use multitrans_sdk::printable;
 
@@ -32,15 +32,12 @@ pub fn run(arguments: Arguments, active: bool, socket: &Path) -> Result<()> {
     };
     let level = level.to_string();
     let title = printable(&format!("{} ({level})", arguments.tp));
-    let profiles = named(&arguments.tp, socket)?;
-    let Some(profile) = profiles.iter().find(|profile| profile.level == level) else {
-        bail!(
-            "there is no profile {title}; choose with --user or --group among: {}",
-            levels(profiles.iter())
-        );
+    let command = Command::SetActive {
+        tp: arguments.tp.clone(),
+        level: level.clone(),
+        active,
     };
-    let path = profile.path.clone();
-    let reloaded: Reloaded = operate(socket, Command::SetActive { path, active })?;
+    let reloaded: Reloaded = operate(socket, command)?;
     show_problems(&reloaded);
 
     // A mistake in another file does not matter here; one in this file keeps its old version.
@@ -53,13 +50,9 @@ pub fn run(arguments: Arguments, active: bool, socket: &Path) -> Result<()> {
     }
     print(format_args!("{title} is {state}."))?;
     if !unchanged.is_empty() {
-        let levels = levels(unchanged.into_iter());
+        let levels: Vec<_> = unchanged.iter().map(|it| printable(&it.level)).collect();
+        let levels = levels.join(", ");
         note(format_args!("It is not {state} at other levels: {levels}."));
     }
     Ok(())
-}
-
-fn levels<'a>(profiles: impl Iterator<Item = &'a ProfileSummary>) -> String {
-    let levels: Vec<_> = profiles.map(|it| printable(&it.level)).collect();
-    levels.join(", ")
 }

@@ -76,9 +76,11 @@ class Conversation(Side, io.BufferedIOBase):
 
     _closed = False
     _ends_later = False
+    _earlier_error: BaseException | None = None
 
     def __init__(self, channel: _native.Channel) -> None:
         self._channel = channel
+        self._earlier_error = sys.exc_info()[1]
 
     def send(self, record: ReadableBuffer) -> None:
         """Sends one record, of any length. It is buffered until a flush, a turn or the end."""
@@ -146,11 +148,21 @@ class Conversation(Side, io.BufferedIOBase):
         return self._closed
 
     def close(self) -> None:
-        """Ends the conversation: normally if this side has the turn, else with an abend."""
-        # A wrapper such as TextIOWrapper closes its file while an exception unwinds, and half a
-        # message must not pass for a whole one.
-        if not self._ends_later or sys.exc_info()[1] is None:
+        """Ends the conversation: normally if this side has the turn, else with an abend.
+
+        A wrapper such as TextIOWrapper closes its file while an exception unwinds, and half a
+        message must not pass for a whole one. So a new exception makes this an abend too, or in
+        a `with` block leaves the end to that block.
+        """
+        if self._closed:
+            return
+        error = sys.exc_info()[1]
+        if error is None or error is self._earlier_error:
             self._end(None)
+        elif self._ends_later:
+            self._closed = True
+        else:
+            self._end(error)
 
     def _end(self, error: BaseException | None) -> None:
         self._closed = True

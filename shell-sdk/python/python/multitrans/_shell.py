@@ -76,6 +76,7 @@ class Transaction(Conversation):
         return isinstance(error, Exception)
 
     def _finish(self, error: BaseException | None) -> None:
+        self._ends_later = False
         if error is None and self._work and self._work.is_open:
             error = StateError("the TP left its transaction open, so it was backed out")
         try:
@@ -114,7 +115,7 @@ class Shell:
         try:
             while (transaction := self.get_transaction()) is not None:
                 yield transaction
-                if not transaction._closed:
+                if transaction._ends_later:
                     transaction._finish(None)
         finally:
             if os.getpid() == process:

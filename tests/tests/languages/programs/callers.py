@@ -68,7 +68,11 @@ class Files(unittest.TestCase):
             with self.assertRaises(KeyError), tp, io.TextIOWrapper(tp):
                 raise KeyError
 
-        for break_off in raise_in_a_wrapper, lambda tp: None:
+        def raise_in_a_wrapper_alone(tp):
+            with self.assertRaises(KeyError), io.TextIOWrapper(tp):
+                raise KeyError
+
+        for break_off in raise_in_a_wrapper, raise_in_a_wrapper_alone, lambda tp: None:
             tp = allocate("PY", confirm=True)
             tp.write(b"outcome = 'abended'; tx.read(); outcome = 'whole'\nhalf")
             tp.confirm()
