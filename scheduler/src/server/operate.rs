@@ -158,6 +158,7 @@ impl Server {
             }
             levels.push(profile.level.to_string());
         }
+        levels.sort();
         Err(ErrorKind::Parameter.because(format!(
             "there is no profile {name} ({level}); choose with --user or --group among: {}",
             levels.join(", ")
