@@ -98,5 +98,6 @@ deb: build
 .PHONY: test-packages
 test-packages: deb
 	tests/install-packages packaging/test-packages.txt
+	lintian --fail-on error,warning target/deb/*.deb
 	packaging/test-packages deb target/deb/*.deb
 	packaging/test-packages cargo-install --target-dir "$(CURDIR)/target/install"

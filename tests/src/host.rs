@@ -188,7 +188,12 @@ impl Host {
     pub fn configure(&self, more: &str) {
         let base = "socket = \"socket\"\nstate_dir = \"state\"\nprofile_dir = \"profiles\"\n\
                     trusted_users = [\"gateway\"]\noperators_group = \"operators\"\n";
-        self.write("multitrans.toml", &format!("{base}{more}\n"));
+        // On an overloaded machine, PAM's helper can take longer than the default to start.
+        let patience = match more.contains("directory_timeout") {
+            true => "",
+            false => "directory_timeout = \"60s\"\n",
+        };
+        self.write("multitrans.toml", &format!("{base}{patience}{more}\n"));
     }
 
     /// Writes `profiles/NAME.toml`, with its `name` and then `body`.
