@@ -8,6 +8,7 @@ test: lint
 	cargo build --workspace --all-targets
 	$(MAKE) test-python
 	cargo test --workspace
+	$(MAKE) test-deb
 
 .PHONY: lint
 lint: test-prerequisites lint-python
@@ -94,10 +95,22 @@ deb: build
 	rm -rf target/deb
 	packaging/build-deb target/release target/deb
 
-# Run it as root. `cargo install --git` builds the last commit.
+# Packs the debug build, and installs and uses it in an overlay.
+.PHONY: test-deb
+test-deb: test-prerequisites
+ifeq ($(shell id -u),0)
+	tests/install-packages packaging/packages.txt
+	rm -rf target/debug/deb
+	DPKG_DEB_COMPRESSOR_TYPE=none packaging/build-deb target/debug target/debug/deb
+	packaging/test-packages deb target/debug/deb/*.deb
+else
+	@echo "SKIPPED test-deb: it needs root" >&2
+endif
+
+# The same for the release build, with lintian, and `cargo install --git` of the last commit. Run it as root.
 .PHONY: test-packages
-test-packages: deb
-	tests/install-packages packaging/test-packages.txt
+test-packages: deb test-prerequisites
+	echo lintian | tests/install-packages /dev/stdin
 	lintian --fail-on error,warning target/deb/*.deb
 	packaging/test-packages deb target/deb/*.deb
 	packaging/test-packages cargo-install --target-dir "$(CURDIR)/target/install"

@@ -1,10 +1,10 @@
 //! Describes the profiles, and the choice among them, to operators and users.
 
-use multitrans_profiles::{Level, Profile};
+use multitrans_profiles::{Level, Profile, Transactions};
 use multitrans_protocol::Result;
 use multitrans_protocol::control::{Principal, Target};
 use multitrans_protocol::operator::{Destination, Explanation, ProfileSummary, SideInformation};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::blueprint::schedule_of;
 use super::verdict::tp_name;
@@ -126,8 +126,23 @@ fn as_written(profile: &Profile) -> Value {
     let mut value = serde_json::to_value(profile).unwrap_or_default();
     if let Some(fields) = value.as_object_mut() {
         fields.retain(|key, _| {
-            !["path", "level", "executable", "allow_everyone"].contains(&key.as_str())
+            let derived = [
+                "path",
+                "level",
+                "executable",
+                "allow_everyone",
+                "is_relay",
+                "transactions",
+            ];
+            !derived.contains(&key.as_str())
         });
+        let Transactions { resources, timeout } = &profile.transactions;
+        let names = Vec::from_iter(resources.keys());
+        fields.insert(
+            "transaction".into(),
+            json!({ "resources": names, "timeout": timeout }),
+        );
+        fields.insert("connect_retry".into(), json!(resources));
         let everyone = profile.allow_everyone.then(|| "*".to_owned());
         fields.insert(
             "allow_users".into(),
@@ -137,6 +152,8 @@ fn as_written(profile: &Profile) -> Value {
                 .collect(),
         );
         fields.insert("umask".into(), format!("{:03o}", profile.umask).into());
+        fields["limits"]["memory"] = json!(profile.limits.memory.map(exact_size));
+        fields["recycle"]["size"] = json!(profile.recycle.size.map(exact_size));
         match &profile.level {
             Level::User(name) => fields.insert("user".into(), name.as_str().into()),
             Level::Group(name) => fields.insert("group".into(), name.as_str().into()),
@@ -144,6 +161,14 @@ fn as_written(profile: &Profile) -> Value {
         };
     }
     value
+}
+
+fn exact_size(bytes: u64) -> String {
+    const MIB: u64 = 1 << 20;
+    match bytes % MIB {
+        0 => format!("{}MiB", bytes / MIB),
+        _ => format!("{bytes}B"),
+    }
 }
 
 fn spell(key: &str, value: Value, settings: &mut Vec<(String, String)>) {
@@ -158,6 +183,14 @@ fn spell(key: &str, value: Value, settings: &mut Vec<(String, String)>) {
         )),
         (_, Value::Object(fields)) => {
             for (name, value) in fields {
+                let is_bare = name
+                    .chars()
+                    .all(|c| c.is_ascii_alphanumeric() || "-_".contains(c));
+                let name = if is_bare {
+                    name
+                } else {
+                    json!(name).to_string()
+                };
                 spell(
                     &if key.is_empty() {
                         name

@@ -25,6 +25,27 @@ enum Link {
     Over,
 }
 
+impl Link {
+    /// Leaves the state after the call in `state`.
+    fn with<T>(
+        &mut self,
+        state: &mut State,
+        call: impl FnOnce(&mut sdk::Conversation) -> T,
+    ) -> Option<T> {
+        *state = State::Reset;
+        let call = |conversation: &mut sdk::Conversation| {
+            let result = call(conversation);
+            *state = conversation.state();
+            result
+        };
+        match self {
+            Self::Outbound(conversation) => Some(call(conversation)),
+            Self::Inbound => shell::with_request(|request| call(request)),
+            Self::Initialized | Self::Over => None,
+        }
+    }
+}
+
 /// A failure that CPI-C reports on a later call.
 pub struct Deferred {
     failure: Failure,
@@ -38,7 +59,11 @@ pub struct Conversation {
     pub cancelled: Arc<AtomicBool>,
     pub incoming: Place,
     outgoing: Place,
+    /// It delivers a durable request.
+    is_durable: bool,
     link: Link,
+    /// As the last call on the link left it. Asking the shell each time would take its lock.
+    link_state: State,
     deferred: Option<Deferred>,
 }
 
@@ -49,37 +74,37 @@ impl Conversation {
             cancelled: Arc::default(),
             incoming: Place::Boundary,
             outgoing: Place::Boundary,
+            is_durable: false,
             link: Link::Initialized,
+            link_state: State::Reset,
             deferred: None,
         }
     }
 
-    pub fn inbound(characteristics: Characteristics) -> Self {
-        let link = Link::Inbound;
+    pub fn inbound(characteristics: Characteristics, is_durable: bool) -> Self {
         Self {
-            link,
+            is_durable,
+            link: Link::Inbound,
+            link_state: State::Receive,
             ..Self::initialized(characteristics)
         }
     }
 
     fn with<T>(&mut self, call: impl FnOnce(&mut sdk::Conversation) -> T) -> Option<T> {
-        match &mut self.link {
-            Link::Outbound(conversation) => Some(call(conversation)),
-            Link::Inbound => shell::with_request(|request| call(request)),
-            Link::Initialized | Link::Over => None,
-        }
+        self.link.with(&mut self.link_state, call)
     }
 
     /// `None` is CPI-C's Initialize state.
-    fn state(&mut self) -> Option<State> {
+    fn state(&self) -> Option<State> {
         match (&self.deferred, &self.link) {
             (Some(deferred), _) => Some(deferred.state),
             (None, Link::Initialized) => None,
-            (None, _) => self.with(|it| it.state()).or(Some(State::Reset)),
+            (None, Link::Over) => Some(State::Reset),
+            (None, _) => Some(self.link_state),
         }
     }
 
-    pub fn is_over(&mut self) -> bool {
+    pub fn is_over(&self) -> bool {
         self.state() == Some(State::Reset)
     }
 
@@ -134,15 +159,14 @@ impl Conversation {
             return Err(deferred.failure);
         }
         let blocks = |result: &sdk::Result<T>| matches!(result, Err(error) if error.kind() == ErrorKind::WouldBlock);
-        let cancelled = self.cancelled.clone();
-        let result = self.with(|conversation| {
+        let result = self.link.with(&mut self.link_state, |conversation| {
             let mut result = call(conversation);
             // Arming is how a program that only ever polls learns that the scheduler has gone.
             if !wait && blocks(&result) && !conversation.arm()? {
                 result = call(conversation);
             }
             while wait && blocks(&result) {
-                if cancelled.load(Ordering::Relaxed) {
+                if self.cancelled.load(Ordering::Relaxed) {
                     conversation.abend("the partner cancelled the conversation");
                     return Err(ErrorKind::Cancelled.because("by another thread"));
                 }
@@ -176,6 +200,7 @@ impl Conversation {
         {
             Ok(mut conversation) => {
                 conversation.set_nonblocking(true);
+                self.link_state = conversation.state();
                 self.link = Link::Outbound(Box::new(conversation));
                 return Ok(());
             }
@@ -299,7 +324,7 @@ impl Conversation {
             return Ok(());
         }
         let status = self.characteristics.deallocate_status();
-        if status != Status::Deallocate || !self.delivers_durable_request() {
+        if status != Status::Deallocate || !self.is_durable {
             return self.conclude(status);
         }
         self.require(State::has_turn)?;
@@ -307,12 +332,6 @@ impl Conversation {
         shell::postpone_deallocation();
         self.link = Link::Over;
         Ok(())
-    }
-
-    fn delivers_durable_request(&mut self) -> bool {
-        matches!(self.link, Link::Inbound)
-            && !self.characteristics.basic
-            && self.with(|it| it.options().tag != 0) == Some(true)
     }
 
     pub fn abend(&mut self, reason: &str) {

@@ -196,7 +196,8 @@ pub fn accept() -> Result<Id> {
         .user()
         .map(|user| user.name.clone())
         .unwrap_or_default();
-    let id = table::add(Conversation::inbound(characteristics))?;
+    let is_durable = options.tag != 0 && !options.basic;
+    let id = table::add(Conversation::inbound(characteristics, is_durable))?;
     course.stage = Stage::Accepted;
     Ok(id)
 }

@@ -127,3 +127,25 @@ fn a_mistake_fails_the_reload_and_is_never_reported_as_a_change_made() {
         "multitrans.toml:"
     );
 }
+
+#[test]
+fn what_show_prints_is_the_same_profile_again() {
+    let host = host!();
+    host.configure("[resource.shop]\nkind = 'postgresql'\nconnection = 'host=/nonexistent'");
+    host.script_profile(
+        "PLAIN",
+        "cat",
+        "group = 'staff'\n[environment]\n'A.B' = 'c'",
+    );
+    let more = "account = 'sales'\n[limits]\nmemory = '1GiB'\ncpu = '1500ms'\n\
+                [recycle]\nsize = '100MiB'\nage = '1d'\n[transaction]\nresources = ['shop']";
+    host.open_profile("WARM", "multi-trans", &["probe"], more);
+    let _scheduler = host.serve();
+    for tp in ["PLAIN", "WARM"] {
+        let show = || run(&host, None, &format!("profile show {tp}")).succeeds();
+        let shown = show();
+        host.write(&format!("profiles/{tp}.toml"), &shown);
+        run(&host, None, "reload").succeeds();
+        assert_eq!(show(), shown);
+    }
+}
