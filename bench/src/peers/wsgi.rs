@@ -64,6 +64,8 @@ impl Wsgi {
         configure: impl FnOnce(&mut Command, &str),
     ) -> Result<Self> {
         let directory = lab.directory(program)?;
+        // uWSGI changes its user before it binds.
+        std::os::unix::fs::chown(&directory, Some(lab.service.uid), None)?;
         lab::write(
             directory.join("echo_wsgi.py"),
             include_str!("../../python/echo_wsgi.py"),
