@@ -72,7 +72,7 @@ test-python: $(TOOLS)/installed
 	$(MATURIN) --profile dev --out target/debug/wheels
 	$(PYTHON) -m venv --clear --without-pip target/debug/python
 	$(TOOLS)/bin/pip --python target/debug/python/bin/python install --quiet \
-		--constraint shell-sdk/python/tools.txt "$$(ls target/debug/wheels/*.whl)[postgres]"
+		--constraint shell-sdk/python/tools.txt "$$(ls target/debug/wheels/*.whl)[postgres]" flask
 
 # libcpic, its headers, its copybooks and its pkg-config file. Run `make` first.
 PREFIX ?= /usr/local

@@ -1,6 +1,6 @@
 //! Starts conversations and waits for them, without holding up the event loop.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::ops::{Deref, DerefMut};
 use std::os::fd::AsFd;
@@ -10,7 +10,14 @@ use multitrans_sdk::{Allocate, Client, Conversation, ErrorKind, Principal, Resul
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-type Counts = Rc<RefCell<HashMap<Principal, usize>>>;
+type Counts = Rc<RefCell<HashMap<Principal, Holdings>>>;
+
+/// What one user has in the gateway.
+#[derive(Default)]
+struct Holdings {
+    calls: usize,
+    spooled: Rc<Cell<u64>>,
+}
 
 pub struct Conversations {
     client: Client,
@@ -21,6 +28,7 @@ pub struct Conversations {
 pub struct Call {
     conversation: Conversation,
     _share: Share,
+    spooled: Rc<Cell<u64>>,
 }
 
 struct Share(Counts, Principal);
@@ -33,7 +41,7 @@ impl Conversations {
 
     /// `most` bounds one user's conversations, so that others still find a connection.
     pub async fn allocate(&self, allocate: Allocate, most: usize) -> Result<Call> {
-        let share = self.take_share(&allocate.principal, most)?;
+        let (share, spooled) = self.take_share(&allocate.principal, most)?;
         let mut conversation = match self.client.try_allocate(&allocate) {
             Some(conversation) => conversation,
             None => {
@@ -46,19 +54,20 @@ impl Conversations {
         Ok(Call {
             conversation,
             _share: share,
+            spooled,
         })
     }
 
-    fn take_share(&self, principal: &Principal, most: usize) -> Result<Share> {
+    fn take_share(&self, principal: &Principal, most: usize) -> Result<(Share, Rc<Cell<u64>>)> {
         let mut open = self.open.borrow_mut();
-        let count = open.entry(principal.clone()).or_default();
-        if *count >= most {
+        let Holdings { calls, spooled } = open.entry(principal.clone()).or_default();
+        if *calls >= most {
             return Err(ErrorKind::QueueFull.because(format!(
                 "one user may have {most} requests in the gateway, a quarter of `max_connections`"
             )));
         }
-        *count += 1;
-        Ok(Share(self.open.clone(), principal.clone()))
+        *calls += 1;
+        Ok((Share(self.open.clone(), principal.clone()), spooled.clone()))
     }
 }
 
@@ -66,9 +75,15 @@ impl Drop for Share {
     fn drop(&mut self) {
         let mut open = self.0.borrow_mut();
         match open.get_mut(&self.1) {
-            Some(count) if *count > 1 => *count -= 1,
+            Some(Holdings { calls, .. }) if *calls > 1 => *calls -= 1,
             _ => drop(open.remove(&self.1)),
         }
+    }
+}
+
+impl Call {
+    pub fn spooled_by_user(&self) -> Rc<Cell<u64>> {
+        self.spooled.clone()
     }
 }
 

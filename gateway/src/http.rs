@@ -127,9 +127,12 @@ async fn converse(
     let route = route(&rules.settings, head)?;
     let (tp, allow_links) = match &route {
         Route::Tp(name) => (name, false),
-        Route::Mount(_, mount) => (&mount.tp, mount.allow_links || user.is_none()),
+        Route::Mount(_, mount) => (&mount.tp, mount.allow_links),
     };
-    cross_site::check(head, &rules.settings.allow_origins, allow_links)?;
+    // Without a user there is no login to borrow, so any site may link to a page, or embed it.
+    if user.is_some() || !matches!(head.method, Method::GET | Method::HEAD) {
+        cross_site::check(head, &rules.settings.allow_origins, allow_links)?;
+    }
 
     let start = upload.read_start(watch).await?;
     let variables = match route {
@@ -151,7 +154,10 @@ async fn converse(
         gateway.allocate(allocate).await
     };
     let call = call.map_err(|error| Refusal::of(&error, has_user))?;
-    let spool = spool::Spool::new(gateway.spooled.clone(), rules.settings.spool_limit);
+    let spool = spool::Spool::new(
+        [gateway.spooled.clone(), call.spooled_by_user()],
+        rules.settings.spool_limit,
+    );
     let mut exchange = Exchange::new(call, watch.clone(), spool, has_user);
     exchange.send_request(variables, &start, upload).await?;
     drop(start);

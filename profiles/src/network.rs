@@ -129,7 +129,7 @@ impl Default for Gateway {
             max_connections: 4096,
             // Longer than proxies keep an idle connection, so that they close it first.
             client_timeout: Duration::from_secs(75),
-            spool_limit: 8 << 30,
+            spool_limit: 16 << 30,
             watch_classes: Vec::new(),
             mounts: BTreeMap::new(),
             logins: BTreeMap::new(),

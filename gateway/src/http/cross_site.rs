@@ -5,7 +5,7 @@ use hyper::{Method, StatusCode};
 
 use super::answer::Refusal;
 
-/// Programs send none of the headers that this goes by, and pass.
+/// Programs send none of the headers that this goes by, and pass. Every browser names Gecko.
 pub fn check(head: &Parts, allow_origins: &[String], allow_links: bool) -> Result<(), Refusal> {
     let header = |name| {
         let value = head.headers.get(name)?;
@@ -14,7 +14,9 @@ pub fn check(head: &Parts, allow_origins: &[String], allow_links: bool) -> Resul
     let origin = header("origin").or_else(|| header("referer").map(origin_of));
     let is_allowed = |origin: &str| allow_origins.iter().any(|o| o.eq_ignore_ascii_case(origin));
     let is_foreign = match (header("sec-fetch-site"), origin) {
-        (Some("same-origin" | "none"), _) | (None, None) => false,
+        (Some("same-origin" | "none"), _) => false,
+        // Over plain HTTP, a page that hides its address looks like one that was typed in.
+        (None, None) => header("user-agent").is_some_and(|agent| agent.contains("Gecko")),
         (_, Some(origin)) if is_allowed(origin) => false,
         (Some(_), _) => true,
         // Over plain HTTP, browsers say only where the page came from.
@@ -24,7 +26,11 @@ pub fn check(head: &Parts, allow_origins: &[String], allow_links: bool) -> Resul
     let is_link = || {
         head.method == Method::GET
             && header("origin").is_none()
-            && header("sec-fetch-dest").is_none_or(|destination| destination == "document")
+            && match header("sec-fetch-dest") {
+                Some(destination) => destination == "document",
+                // A script can set `Accept`, but not this.
+                None => header("upgrade-insecure-requests").is_some(),
+            }
     };
     if !is_foreign || (allow_links && is_link()) {
         return Ok(());
@@ -32,8 +38,9 @@ pub fn check(head: &Parts, allow_origins: &[String], allow_links: bool) -> Resul
     Err(Refusal::new(
         StatusCode::FORBIDDEN,
         "cross-site",
-        "a page on another site made this request. Enter the address yourself; an operator can \
-         set `allow_links` or `allow_origins`, and a proxy must pass the Host header on",
+        "a page on another site may have made this request. Enter the address yourself, with \
+         https://; an operator can set `allow_links` or `allow_origins`, and a proxy must pass \
+         the Host header on",
     ))
 }
 
@@ -101,7 +108,27 @@ mod tests {
                 false,
                 true,
             ),
-            ("GET", "referer=http://b.org/a.org", false, true),
+            ("GET", "referer=http://b.org/a.org", false, false),
+            (
+                "GET",
+                "referer=http://b.org/;upgrade-insecure-requests=1",
+                false,
+                true,
+            ),
+            ("GET", "user-agent=curl/8", true, true),
+            (
+                "GET",
+                "user-agent=like Gecko;referer=http://a.org/",
+                true,
+                true,
+            ),
+            ("GET", "user-agent=like Gecko", false, false),
+            (
+                "GET",
+                "user-agent=like Gecko;upgrade-insecure-requests=1",
+                false,
+                true,
+            ),
         ] {
             let verdicts = [false, true].map(|links| passes(method, headers, links));
             assert_eq!(verdicts, [strict, with_links], "{method} {headers}");

@@ -15,18 +15,18 @@ pub struct Spool {
     file: Option<File>,
     length: u64,
     is_rewound: bool,
-    /// The length of all spools together.
-    total: Rc<Cell<u64>>,
+    /// The length of all spools together, and of this user's.
+    totals: [Rc<Cell<u64>>; 2],
     limit: u64,
 }
 
 impl Spool {
-    pub fn new(total: Rc<Cell<u64>>, limit: u64) -> Self {
+    pub fn new(totals: [Rc<Cell<u64>>; 2], limit: u64) -> Self {
         Self {
             file: None,
             length: 0,
             is_rewound: false,
-            total,
+            totals,
             limit,
         }
     }
@@ -37,18 +37,20 @@ impl Spool {
 
     pub async fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
         let length = bytes.len() as u64;
-        if self.total.get() + length > self.limit {
-            return Err(io::Error::other("the gateway's `spool_limit` is reached"));
+        let [all, own] = self.totals.each_ref().map(|total| total.get() + length);
+        // Nobody holds more than stays free, so there is always room for the next user.
+        if all + own > self.limit {
+            return Err(io::Error::other(
+                "one user may fill half of what others leave of the gateway's `spool_limit`",
+            ));
         }
         self.length += length;
-        self.total.update(|total| total + length);
+        for total in &self.totals {
+            total.update(|total| total + length);
+        }
         let file = match &mut self.file {
             Some(file) => file,
-            none => none.insert(
-                tokio::task::spawn_blocking(tempfile::tempfile)
-                    .await??
-                    .into(),
-            ),
+            none => none.insert(tokio::task::spawn_blocking(new_file).await??.into()),
         };
         file.write_all(bytes).await?;
         file.flush().await
@@ -74,8 +76,15 @@ impl Spool {
             // Freeing gigabytes takes the file system a while.
             tokio::task::spawn_blocking(move || drop(file));
         }
-        self.total.update(|total| total - length);
+        for total in &self.totals {
+            total.update(|total| total - length);
+        }
     }
+}
+
+fn new_file() -> io::Result<std::fs::File> {
+    // /tmp is often in memory.
+    tempfile::tempfile_in(std::env::var_os("TMPDIR").unwrap_or("/var/tmp".into()))
 }
 
 impl Drop for Spool {

@@ -118,6 +118,7 @@ def _read_request(transaction: Transaction) -> dict[str, Any] | None:
     else:
         environ["wsgi.input"] = io.BytesIO(transaction.read())
     environ["wsgi.url_scheme"] = environ["REQUEST_SCHEME"]
+    environ.setdefault("REMOTE_ADDR", "")
     environ["wsgi.errors"] = sys.stderr
     if transaction.user:
         environ["REMOTE_USER"] = os.fsencode(transaction.user.name).decode("latin-1")

@@ -164,12 +164,12 @@ fn a_filter_serves_a_client_that_sends_all_before_it_reads() {
     host.script_profile("HEAD", "head -c 3", "");
     let (gateway, _scheduler) = start(&host, "spool_limit = '100MB'");
     let text: String = (0..1000).map(|line| format!("line {line}\n")).collect();
-    let large = text.repeat(7000);
+    let large = text.repeat(5000);
     assert!(post(&host, ALICE, "ECHO", &large).ok() == large);
     assert!(post(&host, ALICE, "UPPER", &large).ok() == large.to_uppercase());
     assert_eq!(post(&host, ALICE, "HEAD", &large).ok(), "lin");
     post(&host, ALICE, "ECHO", &large.repeat(2)).refused(507, "spool");
-    assert!(peak_mebibytes(&gateway) < 40);
+    assert!(peak_mebibytes(gateway.child.id()) < 40);
     for size in [
         0,
         1,

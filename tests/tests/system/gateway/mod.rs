@@ -4,7 +4,9 @@ mod http;
 mod identity;
 mod monitoring;
 mod partners;
+mod several_hosts;
 mod slow_clients;
+mod wsgi;
 
 use std::fs::{self, File};
 use std::io::{Read, Write};
@@ -245,6 +247,7 @@ fn tool(host: &Host, program: &str, arguments: &str) -> Command {
 }
 
 fn curl(host: &Host, arguments: &str) -> Command {
+    println!("curl {arguments}");
     tool(
         host,
         "curl",
@@ -305,8 +308,8 @@ fn process_status(pid: u32, field: &str) -> String {
         .join(" ")
 }
 
-fn peak_mebibytes(daemon: &Daemon) -> u64 {
-    let peak = process_status(daemon.child.id(), "VmHWM");
+fn peak_mebibytes(pid: u32) -> u64 {
+    let peak = process_status(pid, "VmHWM");
     peak.trim_end_matches(" kB").parse::<u64>().unwrap() >> 10
 }
 

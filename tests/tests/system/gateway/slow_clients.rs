@@ -52,6 +52,21 @@ fn silent_connections_make_way_and_one_user_gets_a_quarter() {
 }
 
 #[test]
+fn one_user_cannot_fill_the_spool() {
+    let host = host!();
+    prepare(&host);
+    let _running = start(&host, "spool_limit = '16MiB'");
+    let mebibytes = |count: usize| "x".repeat(count << 20);
+    let mut stalled = Connection::open(&host, PROXY);
+    stalled
+        .begin("ECHO", &header_for(ALICE), (7 << 20) + 1)
+        .send(mebibytes(7));
+    post(&host, ALICE, "ECHO", &mebibytes(5)).refused(507, "spool");
+    assert!(post(&host, BOB, "ECHO", &mebibytes(4)).ok() == mebibytes(4));
+    assert_eq!(stalled.send("x").answer().ok().len(), (7 << 20) + 1);
+}
+
+#[test]
 fn a_client_is_timed_out_but_not_while_it_waits_for_a_tp() {
     let host = host!();
     prepare(&host);
@@ -68,7 +83,7 @@ fn a_client_is_timed_out_but_not_while_it_waits_for_a_tp() {
     in_body.begin("ECHO", &header_for(CAROL), 10).send("half");
     assert_eq!([in_head.rest(), in_body.rest()], ["", ""]);
     await_conversations(&host, 1);
-    assert!(peak_mebibytes(&gateway) < 40);
+    assert!(peak_mebibytes(gateway.child.id()) < 40);
     release();
     patient.answer().ok();
 
