@@ -34,7 +34,11 @@ impl Gateway {
         let mut command = Server::command(lab, lab.program("multitrans")?, Session::Callers);
         command.args(["gateway", "--config"]).arg(config);
         let server = Server::start(lab, &mut command, || UnixStream::connect(&socket).is_ok())?;
-        Ok(Self { server, scheduler, socket })
+        Ok(Self {
+            server,
+            scheduler,
+            socket,
+        })
     }
 
     pub fn pids(&self) -> Vec<u32> {

@@ -112,6 +112,16 @@ impl Lab {
         Ok(())
     }
 
+    /// The gateway's account, under root.
+    pub fn gateway(&self) -> Account {
+        Account::private("gateway".into(), FIRST_UID - 2)
+    }
+
+    /// The account of whatever calls the gateway, under root.
+    pub fn proxy(&self) -> Account {
+        Account::private("proxy".into(), FIRST_UID - 3)
+    }
+
     /// The first `count` accounts. Any beyond the 16th exist until the next call.
     pub fn users(&self, count: usize) -> Result<Vec<Account>> {
         if !self.is_root() && count == 1 {
@@ -129,6 +139,8 @@ impl Lab {
             Account::private("root".into(), 0),
             Account::private("nobody".into(), 65534),
             self.service.clone(),
+            self.gateway(),
+            self.proxy(),
         ];
         let users = (0..users.max(USUAL_USERS)).map(user);
         let [mut passwd, mut group, mut shadow] = [const { String::new() }; 3];

@@ -3,6 +3,7 @@
 
 mod caller;
 mod compare;
+mod gateway;
 mod holder;
 mod isolation;
 mod lab;
@@ -14,6 +15,7 @@ mod resources;
 mod rows;
 mod server;
 mod work;
+mod wrk;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -59,6 +61,8 @@ enum Role {
     #[command(hide = true)]
     Holder { job: String },
     #[command(hide = true)]
+    Responder { job: String },
+    #[command(hide = true)]
     Tp { work: work::Work },
 }
 
@@ -79,6 +83,7 @@ fn main() -> Result<ExitCode> {
     match &options.role {
         Some(Role::Caller { job }) => caller::serve(serde_json::from_str(job)?)?,
         Some(Role::Holder { job }) => holder::serve(serde_json::from_str(job)?)?,
+        Some(Role::Responder { .. }) => peers::Nats::respond()?,
         Some(Role::Tp { work }) => work::serve(*work)?,
         None => return isolation::run(|directory| benchmark(&options, directory)),
     }

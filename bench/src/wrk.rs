@@ -46,7 +46,8 @@ impl Side for Wrk<'_> {
             Door::Port(port) => *port,
             Door::Socket(path) => {
                 let source = include_str!("../c/connect_unix.c");
-                let library = lab.compile("connect_unix.so", source, &["-shared", "-fPIC", "-w"])?;
+                let library =
+                    lab.compile("connect_unix.so", source, &["-shared", "-fPIC", "-w"])?;
                 wrk.env("LD_PRELOAD", library).env("WRK_SOCKET", path);
                 80
             }
@@ -55,7 +56,11 @@ impl Side for Wrk<'_> {
             .args(["-t1", &format!("-c{CONNECTIONS}"), "--timeout=20s", "-s"])
             .arg(script)
             .arg(format!("http://127.0.0.1:{port}{}", self.path))
-            .arg(if self.keep_alive { "keep-alive" } else { "close" })
+            .arg(if self.keep_alive {
+                "keep-alive"
+            } else {
+                "close"
+            })
             .args(self.users.iter().map(|user| &user.name));
 
         let cpu_used = || anyhow::Ok(resources::cpu(&self.pids)? + clock::cpu_used());
@@ -64,7 +69,11 @@ impl Side for Wrk<'_> {
         let cpu = cpu_used()?.saturating_sub(cpu_before);
         let figures: [f64; 6] = serde_json::from_str(output.lines().last().unwrap_or_default())?;
         let [requests, failed, microseconds, p50_us, p99_us, longest_us] = figures;
-        ensure!(requests > 0.0 && failed == 0.0, "{} failed: {output}", self.name);
+        ensure!(
+            requests > 0.0 && failed == 0.0,
+            "{} failed: {output}",
+            self.name
+        );
         Ok(Sample {
             per_second: requests / microseconds * 1e6,
             p50_us,

@@ -4,6 +4,7 @@ mod beanstalk;
 mod cpic;
 mod fastcgi;
 pub mod http;
+pub mod nats;
 mod way;
 
 use std::thread::sleep;

@@ -27,13 +27,21 @@ impl Connection {
     fn subscribe(inbox: String) -> Result<Self> {
         let mut stream = TcpStream::connect((Ipv4Addr::LOCALHOST, PORT))?;
         stream.set_nodelay(true)?;
-        write!(stream, "CONNECT {{\"verbose\":false}}\r\nSUB {inbox} 1\r\nPING\r\n")?;
+        write!(
+            stream,
+            "CONNECT {{\"verbose\":false}}\r\nSUB {inbox} 1\r\nPING\r\n"
+        )?;
         let (mut stream, mut line) = (BufReader::new(stream), String::new());
         while !line.ends_with("PONG\r\n") {
             ensure!(stream.read_line(&mut line)? > 0, "NATS said {line:?}");
         }
         let outgoing = Vec::new();
-        Ok(Self { stream, inbox, outgoing, line })
+        Ok(Self {
+            stream,
+            inbox,
+            outgoing,
+            line,
+        })
     }
 
     pub fn call(&mut self, request: &[u8], reply: &mut Vec<u8>) -> Result<()> {

@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use multitrans_sdk::Client;
 use serde::{Deserialize, Serialize};
 
-use super::{beanstalk, cpic, fastcgi, http};
+use super::{beanstalk, cpic, fastcgi, http, nats};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Way {
@@ -25,6 +25,8 @@ pub enum Way {
     Durable { socket: PathBuf, tp: String },
     /// A put, a reserve and a delete.
     Beanstalk { socket: PathBuf },
+    /// A request and its reply, through a NATS server on the loopback address.
+    Nats,
     /// A FastCGI request on a kept connection.
     FastCgi { socket: PathBuf },
     /// An HTTP POST to the loopback address. Unless `kept`, each has a new connection.
@@ -69,6 +71,10 @@ impl Way {
             }
             Self::Beanstalk { socket } => {
                 let mut connection = beanstalk::Connection::open(&socket)?;
+                Box::new(move |request, reply| connection.call(request, reply))
+            }
+            Self::Nats => {
+                let mut connection = nats::Connection::requester()?;
                 Box::new(move |request, reply| connection.call(request, reply))
             }
             Self::FastCgi { socket } => {

@@ -3,6 +3,7 @@
 mod beanstalkd;
 mod fastcgi;
 mod itk;
+mod nats;
 mod postgres;
 mod userv;
 mod wsgi;
@@ -13,6 +14,7 @@ use std::net::{Ipv4Addr, TcpStream};
 pub use beanstalkd::Beanstalkd;
 pub use fastcgi::FastCgi;
 pub use itk::Itk;
+pub use nats::Nats;
 pub use postgres::{Pgbench, Postgres};
 pub use userv::Userv;
 pub use wsgi::Wsgi;
@@ -21,10 +23,10 @@ pub use xinetd::Xinetd;
 use crate::lab::Account;
 
 /// The port on which a peer serves as `user`. It lies in the run's private network.
-fn port_of(user: &Account) -> u16 {
+pub fn port_of(user: &Account) -> u16 {
     user.uid as u16
 }
 
-fn is_listening(port: u16) -> bool {
+pub fn is_listening(port: u16) -> bool {
     TcpStream::connect((Ipv4Addr::LOCALHOST, port)).is_ok()
 }

@@ -14,7 +14,7 @@ use crate::server::{Server, Session};
 pub struct Wsgi {
     name: &'static str,
     server: Server,
-    socket: PathBuf,
+    pub socket: PathBuf,
     kept: bool,
 }
 

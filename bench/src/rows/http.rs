@@ -1,14 +1,15 @@
-//! `POST /tp/NAME`, with a user who changes from each request to the next.
+//! HTTP through the gateway, with a user who changes from each request to the next.
 
 use anyhow::Result;
 
 use super::Row;
+use super::languages::{PYTHON, unpack_wheel};
 use crate::compare::{Finding, compare};
 use crate::gateway::Gateway;
 use crate::lab::{self, Lab};
 use crate::load::{Load, Service};
-use crate::ours::{TP, echo};
-use crate::peers::{Itk, is_listening, port_of};
+use crate::ours::{TP, echo, profile};
+use crate::peers::{Itk, Wsgi, is_listening, port_of};
 use crate::server::{Server, Session};
 use crate::wrk::{CONNECTIONS, Door, Wrk};
 
@@ -26,12 +27,56 @@ pub const NEW: Row = Row {
     run: |lab| against_itk(lab, false, 10.0),
 };
 
+pub const WSGI: Row = Row {
+    name: "wsgi",
+    case: "WSGI application, 16 connections, 4 users in turn",
+    run: against_gunicorn,
+};
+
+fn against_gunicorn(lab: &Lab) -> Result<Finding> {
+    let load = Load::new(lab, CONNECTIONS, 4)?;
+    let gunicorn = Wsgi::gunicorn(lab, &load)?;
+    let directory = unpack_wheel(lab)?;
+    lab::write(
+        directory.join("echo_wsgi.py"),
+        include_str!("../../python/echo_wsgi.py"),
+    )?;
+    let program = [PYTHON, "-m", "multitrans.wsgi", "echo_wsgi"];
+    let profile = profile(lab, TP, "multi-trans", &program)
+        + &format!("[environment]\nPYTHONPATH = {directory:?}\n");
+    let gateway = Gateway::start(lab, &format!("[mount.'/']\ntp = {TP:?}"), &[profile])?;
+    let ours = || gateway.wrk(lab, "/", &load.users);
+    // Its sync workers keep no connection.
+    let peer = || Wrk {
+        name: gunicorn.name(),
+        pids: gunicorn.pids(),
+        door: Door::Socket(gunicorn.socket.clone()),
+        keep_alive: false,
+        ..ours()
+    };
+    let finding = compare(lab, ours(), peer())?.at_least(1.5);
+    let unkept = compare(
+        lab,
+        Wrk {
+            keep_alive: false,
+            ..ours()
+        },
+        peer(),
+    )?
+    .ratio
+    .median;
+    Ok(finding.and("with a new connection each time", unkept, "×", None))
+}
+
 fn against_itk(lab: &Lab, keep_alive: bool, target: f64) -> Result<Finding> {
     let load = Load::new(lab, CONNECTIONS, 4)?;
     let itk = Itk::start(lab, &load, keep_alive)?;
     let gateway = Gateway::start(lab, "", &[echo(lab, TP, "multi-trans")])?;
     let path = format!("/tp/{TP}");
-    let ours = || Wrk { keep_alive, ..gateway.wrk(lab, &path, &load.users) };
+    let ours = || Wrk {
+        keep_alive,
+        ..gateway.wrk(lab, &path, &load.users)
+    };
     let peer = || Wrk {
         name: itk.name(),
         pids: itk.pids(),
@@ -42,10 +87,15 @@ fn against_itk(lab: &Lab, keep_alive: bool, target: f64) -> Result<Finding> {
 
     // A Unix socket is cheaper than the TCP that Apache has to use.
     let nginx = nginx(lab, &gateway)?;
-    let mut proxied = Wrk { door: Door::Port(NGINX_PORT), ..ours() };
+    let mut proxied = Wrk {
+        door: Door::Port(NGINX_PORT),
+        ..ours()
+    };
     proxied.pids.push(nginx.pid());
     let proxied = compare(lab, proxied, peer())?.ratio.median;
-    Ok(direct.at_least(target).and("over TCP, with nginx in between", proxied, "x", None))
+    Ok(direct
+        .at_least(target)
+        .and("over TCP, with nginx in between", proxied, "×", None))
 }
 
 fn nginx(lab: &Lab, gateway: &Gateway) -> Result<Server> {
@@ -66,6 +116,8 @@ fn nginx(lab: &Lab, gateway: &Gateway) -> Result<Server> {
     );
     lab::write(directory.join("nginx.conf"), config)?;
     let mut command = Server::command(lab, "nginx", Session::Callers);
-    command.args(["-e", "stderr", "-c", "nginx.conf", "-p"]).arg(directory);
+    command
+        .args(["-e", "stderr", "-c", "nginx.conf", "-p"])
+        .arg(directory);
     Server::start(lab, &mut command, || is_listening(NGINX_PORT))
 }

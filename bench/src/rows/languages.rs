@@ -14,7 +14,7 @@ use crate::ours::{Scheduler, TP, profile};
 use crate::peers::Wsgi;
 
 /// Debian's, which its uWSGI and gunicorn use too.
-const PYTHON: &str = "/usr/bin/python3";
+pub const PYTHON: &str = "/usr/bin/python3";
 
 pub const C: Row = Row {
     name: "c",
@@ -58,14 +58,7 @@ pub const PYTHON_FOUR_USERS: Row = Row {
 
 /// Against whichever of uWSGI and gunicorn is faster in a first, short measurement.
 fn python(lab: &Lab, load: &Load) -> Result<Finding> {
-    let directory = lab.directory("python")?;
-    let mut unpack = lab.command(PYTHON);
-    lab::output(
-        unpack
-            .args(["-m", "zipfile", "-e"])
-            .arg(wheel()?)
-            .arg(&directory),
-    )?;
+    let directory = unpack_wheel(lab)?;
     let script = directory.join("echo_tp.py");
     lab::write(&script, include_str!("../../python/echo_tp.py"))?;
     let profile = profile(lab, TP, "multi-trans", &[PYTHON, &script.to_string_lossy()]);
@@ -77,6 +70,15 @@ fn python(lab: &Lab, load: &Load) -> Result<Finding> {
     let ours = Scheduler::start(lab, "", &[profile])?;
     let finding = compare(lab, load.on(lab, &ours), load.on(lab, peer))?.at_least(2.0);
     Ok(finding.and("uWSGI's rate over gunicorn's", rates.0 / rates.1, "×", None))
+}
+
+/// Returns a new directory with the Python package in it.
+pub fn unpack_wheel(lab: &Lab) -> Result<PathBuf> {
+    let directory = lab.directory("python")?;
+    let mut unpack = lab.command(PYTHON);
+    unpack.args(["-m", "zipfile", "-e"]).arg(wheel()?);
+    lab::output(unpack.arg(&directory))?;
+    Ok(directory)
 }
 
 fn wheel() -> Result<PathBuf> {

@@ -10,11 +10,13 @@ mod compute;
 mod crowd;
 mod durable;
 mod echo;
+mod http;
 mod idle;
 mod languages;
 mod mlf;
 mod new_session;
 mod per_user;
+mod remote;
 mod slow;
 mod standard;
 
@@ -52,6 +54,11 @@ pub const ALL: &[Row] = &[
     languages::C,
     languages::PYTHON_ONE_CALLER,
     languages::PYTHON_FOUR_USERS,
+    http::KEPT,
+    http::NEW,
+    http::WSGI,
+    remote::ONE_CALLER,
+    remote::SIXTEEN_CALLERS,
     crowd::ROW,
     compute::ROW,
     slow::ROW,

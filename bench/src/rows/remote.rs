@@ -34,7 +34,10 @@ struct Partners {
 fn against_nats(lab: &Lab, callers: usize, users: usize) -> Result<Finding> {
     let load = Load::new(lab, callers, users)?;
     let peer = Nats::start(lab)?;
-    let (near, far) = (certify(lab, "near", &lab.proxy())?, certify(lab, "far", &lab.gateway())?);
+    let (near, far) = (
+        certify(lab, "near", &lab.proxy())?,
+        certify(lab, "far", &lab.gateway())?,
+    );
     let far_settings = format!(
         "partners = \"127.0.0.1:6262\"
         certificate = {:?}\nkey = {:?}\npartner_authority = {:?}
@@ -45,7 +48,10 @@ fn against_nats(lab: &Lab, callers: usize, users: usize) -> Result<Finding> {
         "[relay]\ngeneric_id = {:?}\ncertificate = {:?}\nkey = {:?}\nauthority = {:?}
         [partner.far]\nname = \"far\"\naddress = \"127.0.0.1:6262\"
         [destination.{TP}]\npartner = \"far\"\ntp = {TP:?}\nallow_users = [\"*\"]",
-        lab.proxy().name, near.0, near.1, far.0
+        lab.proxy().name,
+        near.0,
+        near.1,
+        far.0
     );
     let ours = Partners {
         far: Gateway::start(lab, &far_settings, &[echo(lab, TP, "multi-trans")])?,
