@@ -1,8 +1,10 @@
 //! The calls of the queue service. Each is one frame, and is answered by one.
 
-use std::io::{self, Read};
+use std::io::{self, BufReader, Read};
+use std::os::fd::AsFd;
 use std::time::Duration;
 
+use rustix::event::{PollFd, PollFlags};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -184,17 +186,31 @@ pub enum InDoubtKind {
     Transaction,
 }
 
-/// Sends a little-endian length and then the value.
 pub fn write_frame(
     send: impl FnOnce(&[u8]) -> io::Result<()>,
     value: &impl Serialize,
 ) -> io::Result<()> {
+    send(&encode_frame(value)?)
+}
+
+/// A little-endian length, and then the value.
+pub fn encode_frame(value: &impl Serialize) -> io::Result<Vec<u8>> {
     let mut frame = Vec::with_capacity(256);
     frame.extend([0; 4]);
     let mut frame = postcard::to_extend(value, frame).map_err(io::Error::other)?;
     let length = checked_length(frame.len() - 4)?;
     frame[..4].copy_from_slice(&length.to_le_bytes());
-    send(&frame)
+    Ok(frame)
+}
+
+/// Returns when there is something to read, after `timeout`, or on a signal.
+///
+/// A blocking read would also be woken, for nothing, each time that the peer reads.
+pub fn await_frame(reader: &BufReader<impl AsFd>, timeout: Option<Duration>) -> io::Result<()> {
+    if !reader.buffer().is_empty() {
+        return Ok(());
+    }
+    multitrans_os::socket::poll(&mut [PollFd::new(reader.get_ref(), PollFlags::IN)], timeout)
 }
 
 pub fn read_frame<T: DeserializeOwned>(reader: &mut impl Read) -> io::Result<T> {

@@ -11,7 +11,8 @@ mod xid;
 pub use error::{Error, ErrorKind};
 pub use message::{
     Answer, Call, Command, InDoubt, InDoubtKind, MAX_FRAME, MAX_WAIT, Operation, PreparedBranch,
-    Scope, Settlement, XaCall, XaEnd, XaStart, read_body, read_frame, read_length, write_frame,
+    Scope, Settlement, XaCall, XaEnd, XaStart, await_frame, encode_frame, read_body, read_frame,
+    read_length, write_frame,
 };
 pub use request::{
     Contents, Filter, MAX_DATA, MAX_KEY, Owner, Receipt, RequestId, RequestInfo, RequestState,

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use multitrans_os::fork::Birthplace;
 use multitrans_protocol::control::Hello;
 use multitrans_protocol::link::Secret;
-use multitrans_protocol::syncpoint::{Answer, Call, Command, read_frame, write_frame};
+use multitrans_protocol::syncpoint::{Answer, Call, Command, await_frame, read_frame, write_frame};
 use rustix::net::SendFlags;
 
 use super::{Error, ErrorKind, Result};
@@ -87,7 +87,8 @@ impl Link {
 
     /// `None` if the connection is lost.
     pub fn receive(&mut self) -> Option<Result<Answer>> {
-        let answer = read_frame(&mut self.open.as_mut()?.stream);
+        let stream = &mut self.open.as_mut()?.stream;
+        let answer = await_frame(stream, None).and_then(|()| read_frame(stream));
         answer.inspect_err(|_| self.close()).ok()
     }
 

@@ -32,7 +32,7 @@ use self::consumers::Lease;
 use self::deliveries::Delivery;
 pub use self::deliveries::Job;
 use self::in_doubt::{Incident, Scan};
-pub use self::operations::Sweep;
+pub use self::operations::{Sweep, not_found};
 use self::requests::Requests;
 pub use self::requests::Waiter;
 use self::transactions::Transaction;
@@ -73,7 +73,7 @@ impl From<StoreError> for Trouble {
 /// What to do once the changes that led to it are on disk.
 pub enum Effect {
     Deliver(Box<Job>),
-    /// With the ended request, or with nothing if the waiter should look again.
+    /// With the ended request, or with nothing if that is gone, or if a consumer should look again.
     Wake(Waiter, Option<Contents>),
     Scan(String),
 }

@@ -18,7 +18,7 @@ pub enum Sweep {
 }
 
 /// Also the answer for another user's request, whose existence is nobody else's business.
-fn not_found(id: RequestId) -> Error {
+pub fn not_found(id: RequestId) -> Error {
     ErrorKind::NotFound.because(format!(
         "you have no request {id}; an ended one is kept for `keep_results`"
     ))

@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::mpsc::SyncSender;
 
 use multitrans_protocol::syncpoint::{Contents, Filter, RequestId, RequestInfo, RequestState};
 
@@ -16,7 +15,8 @@ use crate::store::{Hold, Holder, Inventory, News, Record, Store, StoreError, Sto
 const EXPIRY_BATCH: usize = 500;
 const EXPIRY_GAP_MS: u64 = 1000;
 
-pub type Waiter = SyncSender<Option<Contents>>;
+/// It must not block.
+pub type Waiter = Box<dyn FnOnce(Option<Contents>) + Send>;
 
 /// One user's bytes.
 #[derive(Clone, Copy, Default)]

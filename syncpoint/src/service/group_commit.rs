@@ -1,10 +1,10 @@
 //! Runs calls on the engine one at a time, and syncs once for all that arrived together.
 //!
-//! There is no writer thread. Whoever finds nobody queued behind them commits for the group, so a
-//! lone caller pays for no hand-over, and callers that arrive during a sync share the next.
+//! A caller who finds nobody at work leads a group, so a lone caller pays for no hand-over. Calls
+//! that arrive meanwhile are left in the inbox, and the service's own thread leads their group.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Condvar, Mutex, OnceLock};
+use std::collections::VecDeque;
+use std::sync::{Arc, Condvar, Mutex};
 use std::time::{Duration, Instant, SystemTime};
 
 use multitrans_protocol::syncpoint::{Error, ErrorKind};
@@ -12,21 +12,46 @@ use multitrans_protocol::syncpoint::{Error, ErrorKind};
 use super::{UNPOISONED, lock};
 use crate::catalog::{Catalog, millis};
 use crate::engine::{Effect, Engine, Outcome, Trouble};
-use crate::store::{Location, StoreError};
+use crate::store::{Location, StoreError, Stored};
 
 /// The most calls that share one sync.
 const LARGEST_GROUP: usize = 256;
 const REOPEN_DELAY: Duration = Duration::from_secs(1);
 
-type Synced = Arc<OnceLock<Result<(), Error>>>;
+type Call = Box<dyn FnOnce(&GroupCommit, &mut State) + Send>;
+/// Takes whether the group reached the disk.
+pub type Unsynced = Box<dyn FnOnce(Result<(), Error>) + Send>;
+
+/// When a call's result is passed on.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Once {
+    Applied,
+    /// All that the call did or saw is on disk.
+    Synced,
+}
 
 pub struct GroupCommit {
     pub location: Location,
     catalog: Mutex<Arc<Catalog>>,
     state: Mutex<State>,
-    queued: AtomicUsize,
-    alarm: Mutex<Option<Instant>>,
-    alarm_moved: Condvar,
+    inbox: Mutex<Inbox>,
+    summons: Condvar,
+}
+
+#[derive(Default)]
+struct Inbox {
+    calls: VecDeque<Call>,
+    lead: Lead,
+    alarm: Option<Instant>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Lead {
+    #[default]
+    Free,
+    Taken,
+    /// It waits for [`GroupCommit::await_lead`].
+    Offered,
 }
 
 #[derive(Default)]
@@ -34,8 +59,7 @@ struct State {
     running: Option<Running>,
     /// Why the store is closed, and when to try again, if ever.
     stopped: Option<(String, Option<Instant>)>,
-    group: Synced,
-    group_size: usize,
+    unsynced: Vec<Unsynced>,
 }
 
 /// The engine's time is the time of day at its start, and then never jumps.
@@ -44,30 +68,14 @@ struct Running {
     origin: (Instant, u64),
 }
 
-/// A result that may rest on changes that are not on disk yet.
-#[must_use]
-pub struct Pending<T> {
-    pub unsynced: Result<T, Error>,
-    group: Option<Synced>,
-}
-
-impl<T> Pending<T> {
-    pub fn synced(self) -> Result<T, Error> {
-        self.group
-            .map_or(Ok(()), |group| group.wait().clone())
-            .and(self.unsynced)
-    }
-}
-
 impl GroupCommit {
     pub fn new(location: Location, catalog: Arc<Catalog>) -> Self {
         Self {
             location,
             catalog: Mutex::new(catalog),
             state: Mutex::default(),
-            queued: AtomicUsize::new(0),
-            alarm: Mutex::new(None),
-            alarm_moved: Condvar::new(),
+            inbox: Mutex::default(),
+            summons: Condvar::new(),
         }
     }
 
@@ -80,77 +88,90 @@ impl GroupCommit {
         *lock(&self.catalog) = catalog;
     }
 
-    /// Also returns the effects of the group, if this call was the one to commit it.
-    pub fn run<T>(
+    /// `then` must not block. Returns true if the caller must now [`Self::lead`].
+    #[must_use]
+    pub fn submit<T: Send + 'static>(
         &self,
-        call: impl FnOnce(&mut Engine) -> Outcome<T>,
-    ) -> (Pending<T>, Vec<Effect>) {
-        self.queued.fetch_add(1, Ordering::SeqCst);
-        let mut state = lock(&self.state);
-        let result = self.apply(&mut state, call);
-        state.group_size += 1;
-        let last = self.queued.fetch_sub(1, Ordering::SeqCst) == 1;
-        let Some(running) = &mut state.running else {
-            return (
-                Pending {
-                    unsynced: result,
-                    group: None,
-                },
-                Vec::new(),
-            );
-        };
-        let group = running.engine.has_changes().then(|| state.group.clone());
-        let pending = Pending {
-            unsynced: result,
-            group,
-        };
-        if !last && state.group_size < LARGEST_GROUP {
-            return (pending, Vec::new());
-        }
-        let Running { engine, origin } = state.running.as_mut().expect("checked above");
-        match engine.commit() {
-            Ok(effects) => {
-                if let Some(deadline) = engine.next_deadline() {
-                    self.wake_by(
-                        origin.0 + Duration::from_millis(deadline.saturating_sub(origin.1)),
-                    );
-                }
-                state.group_size = 0;
-                let group = std::mem::take(&mut state.group);
-                drop(state);
-                group.get_or_init(|| Ok(()));
-                (pending, effects)
+        call: impl FnOnce(&mut Engine) -> Outcome<T> + Send + 'static,
+        once: Once,
+        then: impl FnOnce(Result<T, Error>) + Send + 'static,
+    ) -> bool {
+        let call: Call = Box::new(move |core, state| {
+            let result = core.apply(state, call);
+            let has_changes = |running: &Running| running.engine.has_changes();
+            if once == Once::Synced && state.running.as_ref().is_some_and(has_changes) {
+                state
+                    .unsynced
+                    .push(Box::new(|synced| then(synced.and(result))));
+            } else {
+                then(result);
             }
-            Err(error) => {
-                self.stop(&mut state, &error);
-                (pending, Vec::new())
-            }
+        });
+        let mut inbox = lock(&self.inbox);
+        inbox.calls.push_back(call);
+        let leads = inbox.lead == Lead::Free;
+        if leads {
+            inbox.lead = Lead::Taken;
         }
+        leads
     }
 
-    /// Returns when the engine has something to do of its own accord.
-    pub fn await_alarm(&self) {
-        let mut alarm = lock(&self.alarm);
-        loop {
-            let left = alarm.map_or(Duration::MAX, |at| {
+    /// Runs and commits one group. Returns its effects, and the results that awaited the sync.
+    pub fn lead(&self) -> (Vec<Effect>, Vec<Unsynced>) {
+        let mut state = lock(&self.state);
+        for call in std::iter::from_fn(|| lock(&self.inbox).calls.pop_front()).take(LARGEST_GROUP) {
+            call(self, &mut state);
+        }
+        let effects = self.commit(&mut state).unwrap_or_else(|error| {
+            self.stop(&mut state, &error);
+            Vec::new()
+        });
+        let synced = std::mem::take(&mut state.unsynced);
+        drop(state);
+        let mut inbox = lock(&self.inbox);
+        if inbox.calls.is_empty() {
+            inbox.lead = Lead::Free;
+        } else {
+            inbox.lead = Lead::Offered;
+            drop(inbox);
+            self.summons.notify_one();
+        }
+        (effects, synced)
+    }
+
+    /// Returns true with the lead, or false when the engine has something to do of its own accord.
+    pub fn await_lead(&self) -> bool {
+        let mut inbox = lock(&self.inbox);
+        while inbox.lead != Lead::Offered {
+            let left = inbox.alarm.map_or(Duration::MAX, |at| {
                 at.saturating_duration_since(Instant::now())
             });
             if left.is_zero() {
-                *alarm = None;
-                return;
+                inbox.alarm = None;
+                return false;
             }
-            (alarm, _) = self
-                .alarm_moved
-                .wait_timeout(alarm, left)
-                .expect(UNPOISONED);
+            (inbox, _) = self.summons.wait_timeout(inbox, left).expect(UNPOISONED);
         }
+        inbox.lead = Lead::Taken;
+        true
+    }
+
+    fn commit(&self, state: &mut State) -> Stored<Vec<Effect>> {
+        let Some(Running { engine, origin }) = &mut state.running else {
+            return Ok(Vec::new());
+        };
+        let effects = engine.commit()?;
+        if let Some(deadline) = engine.next_deadline() {
+            self.wake_by(origin.0 + Duration::from_millis(deadline.saturating_sub(origin.1)));
+        }
+        Ok(effects)
     }
 
     fn wake_by(&self, time: Instant) {
-        let mut alarm = lock(&self.alarm);
-        if alarm.is_none_or(|set| time < set) {
-            *alarm = Some(time);
-            self.alarm_moved.notify_one();
+        let mut inbox = lock(&self.inbox);
+        if inbox.alarm.is_none_or(|set| time < set) {
+            inbox.alarm = Some(time);
+            self.summons.notify_one();
         }
     }
 
@@ -223,7 +244,9 @@ impl GroupCommit {
         let unknown = ErrorKind::OutcomeUnknown.because(format!(
             "{reason}; this call may or may not have taken effect"
         ));
-        state.group.get_or_init(|| Err(unknown.clone()));
+        for result in state.unsynced.drain(..) {
+            result(Err(unknown.clone()));
+        }
         *state = State {
             stopped: Some((reason, retry)),
             ..State::default()

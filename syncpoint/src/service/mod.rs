@@ -3,13 +3,14 @@
 mod accounts;
 mod census;
 mod group_commit;
+mod reply;
 mod scanner;
 mod session;
 mod workers;
 
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, mpsc};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
@@ -18,7 +19,7 @@ use multitrans_protocol::syncpoint::{Error, ErrorKind, Owner};
 
 use self::accounts::Accounts;
 use self::census::Census;
-use self::group_commit::{GroupCommit, Pending};
+use self::group_commit::{GroupCommit, Once};
 use self::session::Session;
 use self::workers::Workers;
 use crate::catalog::Catalog;
@@ -76,8 +77,9 @@ impl Service {
         if self.0.awake.load(Ordering::SeqCst) {
             let shared = self.0.clone();
             self.0.workers.run(move || {
-                shared.tell(|engine| {
-                    engine.configure(shared.core.catalog());
+                let service = shared.clone();
+                shared.tell(move |engine| {
+                    engine.configure(service.core.catalog());
                     Ok(())
                 })
             });
@@ -125,27 +127,41 @@ impl Service {
             return Ok(());
         }
         let shared = self.0.clone();
-        let clock = thread::Builder::new()
-            .name("queue-clock".into())
-            .spawn(move || {
-                loop {
-                    shared.tell(|_| Ok(()));
-                    shared.core.await_alarm();
+        let clock = thread::Builder::new().name("queue".into()).spawn(move || {
+            loop {
+                shared.tell(|_| Ok(()));
+                while shared.core.await_lead() {
+                    shared.lead();
                 }
-            });
+            }
+        });
         self.0.awake.store(clock.is_ok(), Ordering::SeqCst);
         clock.map(drop)
     }
 }
 
 impl Shared {
-    fn run<T>(self: &Arc<Self>, call: impl FnOnce(&mut Engine) -> Outcome<T>) -> Pending<T> {
-        let (pending, effects) = self.core.run(|engine| {
-            if self.draining.load(Ordering::Relaxed) {
+    /// `then` may run on any thread, and must not block.
+    fn submit<T: Send + 'static>(
+        self: &Arc<Self>,
+        call: impl FnOnce(&mut Engine) -> Outcome<T> + Send + 'static,
+        once: Once,
+        then: impl FnOnce(Result<T, Error>) + Send + 'static,
+    ) {
+        let draining = self.draining.load(Ordering::Relaxed);
+        let call = move |engine: &mut Engine| {
+            if draining {
                 engine.stop_delivering();
             }
             call(engine)
-        });
+        };
+        if self.core.submit(call, once, then) {
+            self.lead();
+        }
+    }
+
+    fn lead(self: &Arc<Self>) {
+        let (effects, results) = self.core.lead();
         for effect in effects {
             let shared = self.clone();
             match effect {
@@ -153,20 +169,25 @@ impl Shared {
                 Effect::Scan(resource) => {
                     self.workers.run(move || scanner::scan(&shared, &resource))
                 }
-                Effect::Wake(waiter, ended) => drop(waiter.try_send(ended)),
+                Effect::Wake(waiter, ended) => waiter(ended),
             }
         }
-        pending
+        results.into_iter().for_each(|result| result(Ok(())));
     }
 
     /// Returns once all that the call did or saw is on disk.
-    fn call<T>(self: &Arc<Self>, call: impl FnOnce(&mut Engine) -> Outcome<T>) -> Result<T, Error> {
-        self.run(call).synced()
+    fn call<T: Send + 'static>(
+        self: &Arc<Self>,
+        call: impl FnOnce(&mut Engine) -> Outcome<T> + Send + 'static,
+    ) -> Result<T, Error> {
+        let (sender, result) = mpsc::sync_channel(1);
+        self.submit(call, Once::Synced, move |result| drop(sender.send(result)));
+        result.recv().expect(UNPOISONED)
     }
 
     /// For news that nobody waits on. If the store fails, the next engine starts without it.
-    fn tell(self: &Arc<Self>, call: impl FnOnce(&mut Engine) -> Outcome<()>) {
-        drop(self.run(call));
+    fn tell(self: &Arc<Self>, call: impl FnOnce(&mut Engine) -> Outcome<()> + Send + 'static) {
+        self.submit(call, Once::Applied, drop);
     }
 
     /// Whom the scheduler acts for, to do something as `owner`.
@@ -205,7 +226,8 @@ impl Shared {
             }
             other => other,
         };
-        self.tell(|engine| engine.conversation_ended(job.token, ending));
+        let token = job.token;
+        self.tell(move |engine| engine.conversation_ended(token, ending));
     }
 }
 

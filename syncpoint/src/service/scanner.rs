@@ -24,8 +24,9 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub fn scan(shared: &Arc<Shared>, resource: &str) {
     let failure = try_scan(shared, resource).err().map(|fault| fault.message);
-    shared.tell(|engine| {
-        engine.scan_ended(resource, failure);
+    let resource = resource.to_owned();
+    shared.tell(move |engine| {
+        engine.scan_ended(&resource, failure);
         Ok(())
     });
 }
@@ -105,7 +106,10 @@ impl Drop for Helper {
 struct EngineLog<'a>(&'a Arc<Shared>);
 
 impl EngineLog<'_> {
-    fn call<T>(&self, call: impl FnOnce(&mut Engine) -> Outcome<T>) -> Result<T, Fault> {
+    fn call<T: Send + 'static>(
+        &self,
+        call: impl FnOnce(&mut Engine) -> Outcome<T> + Send + 'static,
+    ) -> Result<T, Fault> {
         self.0
             .call(call)
             .map_err(|error| FaultKind::Other.because(error.message))
@@ -118,16 +122,19 @@ impl Log for EngineLog<'_> {
         resource: &str,
         server: &str,
     ) -> Result<Vec<(String, Option<u64>)>, Fault> {
-        self.call(|engine| Ok(engine.awaited(resource, server)))
+        let [resource, server] = [resource, server].map(str::to_owned);
+        self.call(move |engine| Ok(engine.awaited(&resource, &server)))
     }
 
     fn verdicts(&mut self, resource: &str, listed: &[Xid]) -> Result<Vec<Verdict>, Fault> {
-        self.call(|engine| Ok(engine.verdicts(resource, listed)))
+        let (resource, listed) = (resource.to_owned(), listed.to_vec());
+        self.call(move |engine| Ok(engine.verdicts(&resource, &listed)))
     }
 
     fn confirm(&mut self, resource: &str, transactions: &[String]) -> Result<(), Fault> {
-        self.call(|engine| {
-            engine.confirm(resource, transactions);
+        let (resource, transactions) = (resource.to_owned(), transactions.to_vec());
+        self.call(move |engine| {
+            engine.confirm(&resource, &transactions);
             Ok(())
         })
     }
@@ -138,6 +145,7 @@ impl Log for EngineLog<'_> {
         transaction: &str,
         what: &str,
     ) -> Result<(), Fault> {
-        self.call(|engine| Ok(engine.record_damage(resource, transaction, what)?))
+        let [resource, transaction, what] = [resource, transaction, what].map(str::to_owned);
+        self.call(move |engine| Ok(engine.record_damage(&resource, &transaction, &what)?))
     }
 }

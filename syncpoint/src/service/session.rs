@@ -1,34 +1,51 @@
 //! One connection: who may do what, and the waiting that the engine can't do.
 
-use std::io::{self, BufReader, Read, Write};
+use std::io::{self, BufReader, Read};
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Mutex, OnceLock, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use multitrans_profiles::{Connection, Profile, Schedule, fold_name};
 use multitrans_protocol::syncpoint::{
-    Answer, Call, Command, Error, ErrorKind, Filter, MAX_WAIT, Operation, RequestId, Scope,
-    check_size, read_body, read_length, write_frame,
+    Answer, Call, Command, Contents, Error, ErrorKind, Filter, MAX_WAIT, Operation, Owner,
+    RequestId, Scope, Settlement, await_frame, check_size, read_body, read_length,
 };
 
-use super::accounts::Account;
+use super::group_commit::Once;
+use super::reply::{Answered, Line, Reply, send_slowly};
 use super::{Shared, lock};
 use crate::catalog::resource_spec;
-use crate::engine::{SessionId, Sweep};
-use crate::host::{Caller, Peer};
+use crate::engine::{Engine, Outcome, SessionId, Sweep, Waiter, not_found};
+use crate::host::{Admitted, Caller, Peer};
 
 const BACKUP_CHUNK: u64 = 1 << 20;
 
-type Answered = Result<Answer, Error>;
+type EngineCall = Box<dyn FnOnce(&mut Engine) -> Outcome<Answer> + Send>;
+type Reader<'a> = BufReader<&'a UnixStream>;
+
+/// How a call goes on, once the session has checked it.
+enum Next {
+    Answer(Answer),
+    /// The group's leader answers, and so spares the session a wake-up.
+    Engine(Once, EngineCall),
+    Wait(Owner, RequestId, Duration),
+}
+
+fn synced(call: impl FnOnce(&mut Engine) -> Outcome<Answer> + Send + 'static) -> Next {
+    Next::Engine(Once::Synced, Box::new(call))
+}
+
+fn done((): ()) -> Answer {
+    Answer::Done
+}
 
 pub struct Session {
     shared: Arc<Shared>,
     id: SessionId,
-    stream: UnixStream,
+    line: Arc<Line>,
     peer: Peer,
-    account: Account,
 }
 
 impl Session {
@@ -41,14 +58,22 @@ impl Session {
         static SESSIONS: AtomicU64 = AtomicU64::new(0);
         let (account, share) = match shared.accounts.connect(peer.uid, peer.shell.is_some()) {
             Ok(granted) => granted,
-            Err(refusal) => return send(&stream, &Err(refusal)),
+            Err(refusal) => return send_slowly(&stream, &Err(refusal)),
         };
+        let (id, workers) = (
+            SESSIONS.fetch_add(1, Ordering::Relaxed),
+            shared.workers.clone(),
+        );
+        let line = Arc::new(Line {
+            stream,
+            account,
+            workers,
+        });
         let session = Self {
             shared,
-            id: SESSIONS.fetch_add(1, Ordering::Relaxed),
-            stream,
+            id,
+            line,
             peer,
-            account,
         };
         thread::Builder::new()
             .name("queue-session".into())
@@ -57,179 +82,190 @@ impl Session {
                 if error.kind() == io::ErrorKind::InvalidData {
                     tracing::debug!(uid = session.peer.uid, %error, "ended a queue session");
                 }
-                session
-                    .shared
-                    .tell(|engine| engine.close_session(session.id));
+                // This frees any worker that still writes to it.
+                let _ = session.line.stream.shutdown(std::net::Shutdown::Both);
+                // The seat is kept until then, which bounds the calls that wait for the engine.
+                let _ = session.shared.call(move |engine| engine.close_session(id));
                 drop((seat, share));
             })?;
         Ok(())
     }
 
     fn serve(&self) -> io::Result<std::convert::Infallible> {
-        self.stream.set_nonblocking(false)?;
-        let mut reader = BufReader::new(&self.stream);
+        self.line.stream.set_nonblocking(false)?;
+        let mut reader = BufReader::new(&self.line.stream);
+        let (mut previous, mut has_begun) = (Arc::new(OnceLock::from(())), false);
         loop {
+            await_frame(&reader, None)?;
             let length = read_length(&mut reader)?;
-            let room = self.account.make_room(length as usize);
-            if let Err(refusal) = room {
-                io::copy(&mut reader.by_ref().take(length.into()), &mut io::sink())?;
-                send(&self.stream, &Err(refusal))?;
+            previous.wait();
+            let room = match self.line.account.make_room(length as usize) {
+                Ok(room) => room,
+                Err(refusal) => {
+                    io::copy(&mut reader.by_ref().take(length.into()), &mut io::sink())?;
+                    send_slowly(&self.line.stream, &Err(refusal))?;
+                    continue;
+                }
+            };
+            let Call { user, command } = read_body(&mut reader, length)?;
+            has_begun |= self.peer.shell.is_some() && matches!(command, Command::Begin { .. });
+            // It has no answer to pace it, so only one for each Begin reaches the engine.
+            if let Command::Finish(report) = command {
+                let session = self.id;
+                if std::mem::take(&mut has_begun) {
+                    let finish = move |engine: &mut Engine| engine.finish(session, &report);
+                    self.shared.submit(finish, Once::Applied, |_| drop(room));
+                }
                 continue;
             }
-            let Call { user, command } = read_body(&mut reader, length)?;
-            let answered = !matches!(command, Command::Finish(_));
-            let answer = self.answer(user.as_deref(), command);
-            let size = match &answer {
-                Ok(Answer::Request(contents)) => contents.bytes.as_ref().map_or(0, Vec::len),
-                Ok(Answer::Page { requests, .. }) => requests
-                    .iter()
-                    .map(|info| size_of_val(info) + info.error.as_ref().map_or(0, String::len))
-                    .sum(),
-                _ => 0,
-            };
-            match self.account.make_room(size) {
-                Ok(_room) if answered => send(&self.stream, &answer)?,
-                Ok(_) => {}
-                Err(refusal) => {
-                    drop(answer);
-                    send(&self.stream, &Err(refusal))?;
+            let reply = Reply::new(&self.line, room);
+            previous = reply.over.clone();
+            match self.check(user.as_deref(), command) {
+                Ok(Next::Answer(answer)) => reply.send(Ok(answer)),
+                Ok(Next::Engine(once, call)) => {
+                    self.shared.submit(call, once, |answer| reply.send(answer));
                 }
+                Ok(Next::Wait(owner, id, wait)) => self.wait(owner, id, wait, reply, &reader)?,
+                Err(refusal) => reply.send(Err(refusal)),
             }
         }
     }
 
-    fn answer(&self, user: Option<&str>, command: Command) -> Answered {
-        let (shared, session) = (&self.shared, self.id);
-        match command {
-            Command::Operate(scope, operation) => self.operate(user, scope, operation),
-            Command::Get { id, wait } => self.get(user, id, wait.min(MAX_WAIT)),
+    fn check(&self, user: Option<&str>, command: Command) -> Result<Next, Error> {
+        let session = self.id;
+        Ok(match command {
+            Command::Operate(scope, operation) => self.operate(user, scope, operation)?,
+            Command::Get { id, wait } => {
+                Next::Wait(self.caller(user)?.owner, id, wait.min(MAX_WAIT))
+            }
             Command::Inspect(id) => {
                 let caller = self.caller(user)?;
-                shared
-                    .call(|engine| engine.inspect(&caller, id))
-                    .map(Answer::Request)
+                synced(move |engine| engine.inspect(&caller, id).map(Answer::Request))
             }
             Command::List { filter, after } => {
                 let caller = self.caller(user)?;
-                let (requests, next) =
-                    shared.call(|engine| engine.list(&caller, &filter, after))?;
-                Ok(Answer::Page { requests, next })
+                synced(move |engine| {
+                    let (requests, next) = engine.list(&caller, &filter, after)?;
+                    Ok(Answer::Page { requests, next })
+                })
             }
-            Command::Retry(filter) => self.sweep(user, Sweep::Retry, &filter),
-            Command::Purge(filter) => self.sweep(user, Sweep::Purge, &filter),
-            Command::Backup => self.back_up(),
+            Command::Retry(filter) => Next::Answer(self.sweep(user, Sweep::Retry, &filter)?),
+            Command::Purge(filter) => Next::Answer(self.sweep(user, Sweep::Purge, &filter)?),
+            Command::Backup => Next::Answer(self.back_up()?),
 
-            Command::Resources => self.resources(),
+            Command::Resources => Next::Answer(self.resources()?),
             Command::Begin { tag } => {
                 let profile = self.profile()?.clone();
                 // Presumed abort: a transaction that has only begun needs nothing on disk.
-                shared
-                    .run(|engine| engine.begin(session, profile, tag))
-                    .unsynced
+                let begin = move |engine: &mut Engine| engine.begin(session, profile, tag);
+                Next::Engine(Once::Applied, Box::new(begin))
             }
             Command::Decide { prepared, reply } => {
                 check_size(reply.as_deref().unwrap_or_default())?;
-                shared
-                    .call(|engine| engine.decide(session, prepared, reply))
-                    .map(|()| Answer::Done)
+                synced(move |engine| engine.decide(session, prepared, reply).map(done))
             }
-            Command::Finish(report) => {
-                let profile = self.profile()?;
-                if let Some(error) = report.error.as_ref().filter(|_| report.outage) {
-                    tracing::debug!(tp = profile.name, reason = ?error.message, "a transaction met an outage");
-                }
-                shared.tell(|engine| engine.finish(session, &report));
-                Ok(Answer::Done)
-            }
+            Command::Finish(_) => unreachable!("it has no answer"),
 
             Command::Xa(call) => {
-                let account = shared.host.identify(self.peer.uid, None)?.owner;
-                shared.call(|engine| engine.xa(session, &account, call))
+                let account = self.shared.host.identify(self.peer.uid, None)?.owner;
+                synced(move |engine| engine.xa(session, &account, call))
             }
             Command::InDoubt => {
                 let caller = self.caller(user)?;
-                shared.call(|engine| Ok(Answer::InDoubt(engine.in_doubt(&caller))))
+                synced(move |engine| Ok(Answer::InDoubt(engine.in_doubt(&caller))))
             }
             Command::Settle { name, settlement } => {
-                let caller = self.caller(user)?;
-                if !caller.operator {
-                    return Err(ErrorKind::NotAllowed.because(
-                        "only root and the operators' group may settle a transaction by hand",
-                    ));
-                }
-                shared.call(|engine| engine.settle(&name, settlement))?;
-                tracing::warn!(
-                    operator = caller.owner.name,
-                    name,
-                    ?settlement,
-                    "settled by hand"
-                );
-                Ok(Answer::Done)
+                Next::Answer(self.settle(user, &name, settlement)?)
             }
-        }
+        })
     }
 
-    fn operate(&self, user: Option<&str>, scope: Scope, operation: Operation) -> Answered {
+    fn operate(
+        &self,
+        user: Option<&str>,
+        scope: Scope,
+        operation: Operation,
+    ) -> Result<Next, Error> {
         let (shared, session) = (&self.shared, self.id);
-        match operation {
+        Ok(match operation {
             Operation::Put { tp, key, data } => {
                 check_size(&data)?;
                 let (uid, user) = self.principal(user)?;
-                let admitted = shared.host.admit(uid, user, &tp)?;
-                let tp = fold_name(&admitted.profile.name);
-                return shared
-                    .call(|engine| engine.put(session, scope, admitted.owner, tp, key, data))
-                    .map(Answer::Put);
+                let Admitted { owner, profile } = shared.host.admit(uid, user, &tp)?;
+                let tp = fold_name(&profile.name);
+                synced(move |engine| {
+                    engine
+                        .put(session, scope, owner, tp, key, data)
+                        .map(Answer::Put)
+                })
             }
             Operation::Take { tp, wait } => {
-                return self.take(user, scope, &fold_name(&tp), wait.min(MAX_WAIT));
+                Next::Answer(self.take(user, scope, &fold_name(&tp), wait.min(MAX_WAIT))?)
             }
             Operation::Cancel(id) => {
                 let caller = self.caller(user)?;
-                shared.call(|engine| engine.cancel(session, scope, &caller, id))?;
-                tracing::info!(id, by = caller.owner.name, "cancelled a durable request");
+                let by = caller.owner.name.clone();
+                shared.call(move |engine| engine.cancel(session, scope, &caller, id))?;
+                tracing::info!(id, by, "cancelled a durable request");
+                Next::Answer(Answer::Done)
             }
             Operation::Complete { id, reply } => {
                 check_size(&reply)?;
-                shared.call(|engine| engine.answer_taken(session, scope, id, Ok(reply)))?;
+                synced(move |engine| engine.answer_taken(session, scope, id, Ok(reply)).map(done))
             }
-            Operation::Fail { id, reason } => {
-                shared.call(|engine| engine.answer_taken(session, scope, id, Err(reason)))?
-            }
-        }
-        Ok(Answer::Done)
+            Operation::Fail { id, reason } => synced(move |engine| {
+                engine
+                    .answer_taken(session, scope, id, Err(reason))
+                    .map(done)
+            }),
+        })
     }
 
-    fn get(&self, user: Option<&str>, id: RequestId, wait: Duration) -> Answered {
-        let (shared, session, owner) = (&self.shared, self.id, self.caller(user)?.owner);
+    /// Whoever commits the request's end sends the reply. The session sleeps until the next call.
+    fn wait(
+        &self,
+        owner: Owner,
+        id: RequestId,
+        wait: Duration,
+        reply: Reply,
+        reader: &Reader<'_>,
+    ) -> io::Result<()> {
+        let (session, unsent) = (self.id, Arc::new(Mutex::new(Some(reply))));
         if !wait.is_zero() {
-            let (waiter, news) = mpsc::sync_channel(1);
-            let first = shared.run(|engine| engine.get(session, &owner, id, Some(waiter)));
-            if !first
-                .unsynced
-                .as_ref()
-                .is_ok_and(|request| !request.info.state.is_final())
-            {
-                return first.synced().map(Answer::Request);
-            }
-            if let Ok(Some(ended)) = news.recv_timeout(wait) {
-                return Ok(Answer::Request(ended));
-            }
+            let (at_once, at_its_end, owner) = (unsent.clone(), unsent.clone(), owner.clone());
+            let waiter: Waiter =
+                Box::new(move |ended| send_once(&at_its_end, ended.ok_or_else(|| not_found(id))));
+            let get = move |engine: &mut Engine| engine.get(session, &owner, id, Some(waiter));
+            self.shared.submit(get, Once::Synced, move |request| {
+                if !request
+                    .as_ref()
+                    .is_ok_and(|request| !request.info.state.is_final())
+                {
+                    send_once(&at_once, request);
+                }
+            });
+            await_frame(reader, Some(wait))?;
         }
-        shared
-            .call(|engine| engine.get(session, &owner, id, None))
-            .map(Answer::Request)
+        if lock(&unsent).is_some() {
+            let request = self
+                .shared
+                .call(move |engine| engine.get(session, &owner, id, None));
+            send_once(&unsent, request);
+        }
+        Ok(())
     }
 
     fn take(&self, user: Option<&str>, scope: Scope, tp: &str, wait: Duration) -> Answered {
         let (shared, session, consumer) = (&self.shared, self.id, self.caller(user)?.owner);
         let deadline = Instant::now() + wait;
         loop {
-            let (waiter, news) = mpsc::sync_channel(1);
+            let (sender, news) = mpsc::channel();
             let left = deadline.saturating_duration_since(Instant::now());
+            let waiter: Waiter = Box::new(move |_| _ = sender.send(()));
             let waiter = (!left.is_zero()).then_some(waiter);
+            let (consumer, name) = (consumer.clone(), tp.to_owned());
             let Some(request) =
-                shared.call(|engine| engine.take(session, scope, &consumer, tp, waiter))?
+                shared.call(move |engine| engine.take(session, scope, &consumer, &name, waiter))?
             else {
                 if left.is_zero() {
                     return Ok(Answer::Nothing);
@@ -240,20 +276,38 @@ impl Session {
             let id = request.info.id;
             let taken = match shared.readmit(&request.info.owner, tp) {
                 Err(refusal) if refusal.kind == ErrorKind::NotAllowed => {
-                    shared
-                        .call(|engine| engine.return_unseen(session, id, Some(&refusal.message)))?;
+                    shared.call(move |engine| {
+                        engine.return_unseen(session, id, Some(&refusal.message))
+                    })?;
                     continue;
                 }
                 Ok(_) if scope != Scope::Alone => {
-                    shared.call(|engine| engine.take_within(session, scope, id))
+                    shared.call(move |engine| engine.take_within(session, scope, id))
                 }
                 admitted => admitted.map(drop),
             };
             if taken.is_err() {
-                shared.tell(|engine| engine.return_unseen(session, id, None));
+                shared.tell(move |engine| engine.return_unseen(session, id, None));
             }
             return taken.map(|()| Answer::Request(request));
         }
+    }
+
+    fn settle(&self, user: Option<&str>, name: &str, settlement: Settlement) -> Answered {
+        let (caller, chosen) = (self.caller(user)?, name.to_owned());
+        if !caller.operator {
+            return Err(ErrorKind::NotAllowed
+                .because("only root and the operators' group may settle a transaction by hand"));
+        }
+        self.shared
+            .call(move |engine| engine.settle(&chosen, settlement))?;
+        tracing::warn!(
+            operator = caller.owner.name,
+            name,
+            ?settlement,
+            "settled by hand"
+        );
+        Ok(Answer::Done)
     }
 
     /// Page by page, so that a large sweep holds nobody else up.
@@ -261,10 +315,11 @@ impl Session {
         let caller = self.caller(user)?;
         let (mut total, mut position) = (0, Some(0));
         while let Some(after) = position {
+            let (caller, filter) = (caller.clone(), filter.clone());
             let count;
             (count, position) = self
                 .shared
-                .call(|engine| engine.sweep(&caller, sweep, filter, after))?;
+                .call(move |engine| engine.sweep(&caller, sweep, &filter, after))?;
             total += count;
         }
         tracing::info!(
@@ -301,7 +356,8 @@ impl Session {
             {
                 return Ok(Answer::Done);
             }
-            send(&self.stream, &Ok(Answer::Chunk(chunk))).map_err(|error| failed(&error))?;
+            send_slowly(&self.line.stream, &Ok(Answer::Chunk(chunk)))
+                .map_err(|error| failed(&error))?;
         }
     }
 
@@ -358,6 +414,13 @@ impl Session {
     }
 }
 
-fn send(mut stream: &UnixStream, answer: &Answered) -> io::Result<()> {
-    write_frame(|frame| stream.write_all(frame), answer)
+fn send_once(unsent: &Mutex<Option<Reply>>, request: Result<Contents, Error>) {
+    // A look changes nothing, so a failed sync leaves its outcome in no doubt.
+    let request = request.map_err(|error| match error.kind {
+        ErrorKind::OutcomeUnknown => ErrorKind::Unavailable.because(error.message),
+        _ => error,
+    });
+    if let Some(reply) = lock(unsent).take() {
+        reply.send(request.map(Answer::Request));
+    }
 }

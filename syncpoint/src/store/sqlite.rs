@@ -9,7 +9,9 @@ use multitrans_protocol::syncpoint::{
 };
 use rusqlite::config::DbConfig;
 use rusqlite::types::Type;
-use rusqlite::{CachedStatement, Connection, ErrorCode, OptionalExtension, Params, Row, params};
+use rusqlite::{
+    CachedStatement, Connection, ErrorCode, OpenFlags, OptionalExtension, Params, Row, params,
+};
 use serde::Serialize;
 use twox_hash::XxHash64;
 
@@ -426,7 +428,10 @@ impl Store for SqliteStore {
 }
 
 fn connect(database: &Path) -> Stored<Connection> {
-    let connection = Connection::open(database)?;
+    // One lock for the life of the process shuts other programs out, and saves a system call for
+    // each step of each transaction.
+    let connection =
+        Connection::open_with_flags_and_vfs(database, OpenFlags::default(), "unix-excl")?;
     // The log stays, so that its absence means loss.
     connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
     // Keeps a bound value from making SQLite plan a statement anew each time.

@@ -1,4 +1,3 @@
-use std::sync::mpsc;
 use std::time::Duration;
 
 use multitrans_profiles::{OnFailure, OnSuccess};
@@ -13,7 +12,7 @@ fn replied() -> Delivered {
 #[test]
 fn the_reply_reaches_its_owner_alone_and_then_expires() {
     let mut rig = Rig::new(|_, _| {});
-    let (id, (waiter, news)) = (rig.put(1, "T"), mpsc::sync_channel(1));
+    let (id, (waiter, news)) = (rig.put(1, "T"), waiter());
     rig.engine().get(9, &user(1), id, Some(waiter)).unwrap();
     let job = rig.job();
     rig.engine()

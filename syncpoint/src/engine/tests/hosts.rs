@@ -1,7 +1,5 @@
 //! The shared store: the whole suite once more, and then several engines on one store.
 
-use std::sync::mpsc;
-
 use multitrans_protocol::syncpoint::{ErrorKind, Filter, XaCall, XaCode};
 use multitrans_test_databases::Postgres;
 
@@ -56,7 +54,7 @@ fn hosts_see_one_queue([mut a, mut b]: [Rig; 2]) {
             )
             .unwrap()
     };
-    let (first, job, (waiter, news)) = (put(&mut a), a.job(), mpsc::sync_channel(1));
+    let (first, job, (waiter, news)) = (put(&mut a), a.job(), waiter());
     assert_eq!(put(&mut b).id, first.id);
     assert_eq!(
         refusal(b.engine().cancel(0, Scope::Alone, &caller(1), first.id)).kind,

@@ -9,7 +9,7 @@ mod xa;
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::fmt::Debug;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 
 use multitrans_profiles::{Config, ConnectRetry, Connection, Profile};
 use multitrans_protocol::syncpoint::{Contents, Error, Owner, RequestId, RequestState, Scope, Xid};
@@ -45,6 +45,11 @@ fn caller(uid: u32) -> Caller {
         owner: user(uid),
         operator: uid == 0,
     }
+}
+
+fn waiter() -> (Waiter, mpsc::Receiver<Option<Contents>>) {
+    let (sender, news) = mpsc::channel();
+    (Box::new(move |ended| drop(sender.send(ended))), news)
 }
 
 fn refusal<T: Debug>(outcome: Outcome<T>) -> Error {
@@ -119,7 +124,7 @@ impl Rig {
                     job.profile.get_or_init(|| self.profile.clone());
                     self.jobs.push_back(*job);
                 }
-                Effect::Wake(waiter, ended) => drop(waiter.try_send(ended)),
+                Effect::Wake(waiter, ended) => waiter(ended),
                 Effect::Scan(_) => {}
             }
         }

@@ -247,3 +247,28 @@ fn sizes_have_a_limit_and_garbage_ends_only_its_session() {
     }
     queue.get(id).unwrap();
 }
+
+#[test]
+fn a_peer_that_reads_no_answers_holds_nobody_up_and_gets_them_in_order() {
+    use multitrans_protocol::control::Hello;
+    use multitrans_protocol::syncpoint::{Answer, Call, Command, encode_frame, read_frame};
+
+    let host = host!();
+    host.script_profile("HELD", "cat", "[queue]\nconsumers = ['gateway']");
+    let _scheduler = host.serve();
+    let ids = ["x".repeat(4 << 20), "small".into()].map(|data| put(&host, "HELD", &data));
+    let hello = Hello::Queue { shell: None };
+    let greeted = multitrans_sdk::connection::greet::<()>(&host.socket(), &hello, None);
+    let mut stream = greeted.unwrap().stream;
+    for id in ids.repeat(2) {
+        let (user, command) = (None, Command::Inspect(id));
+        stream
+            .write_all(&encode_frame(&Call { user, command }).unwrap())
+            .unwrap();
+    }
+    put(&host, "HELD", "meanwhile");
+    for id in ids.repeat(2) {
+        let answer: queue::Result<Answer> = read_frame(&mut stream).unwrap();
+        assert!(matches!(answer, Ok(Answer::Request(request)) if request.info.id == id));
+    }
+}
