@@ -11,6 +11,7 @@ import shlex
 import shutil
 import subprocess
 from pathlib import Path
+from subprocess import PIPE, STDOUT
 
 import multitrans
 
@@ -48,7 +49,9 @@ def write_file(tx: multitrans.Transaction, path: Path) -> None:
 
 def run_command(tx: multitrans.Transaction, command: list[str]) -> None:
     """Streams its output. A status other than 0 fails the conversation."""
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
+    # As with ssh, a login shell such as nologin keeps its user from running programs.
+    through_shell = [os.environ["SHELL"], "-c", shlex.join(command)]
+    with subprocess.Popen(through_shell, stdout=PIPE, stderr=STDOUT) as process:
         assert process.stdout
         try:
             while output := os.read(process.stdout.fileno(), 1 << 16):

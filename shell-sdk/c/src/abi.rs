@@ -114,8 +114,8 @@ impl Bytes {
 }
 
 fn unpadded(name: &[u8]) -> String {
-    let name = String::from_utf8_lossy(name);
-    name.trim_end_matches([' ', '\0']).to_owned()
+    let last = name.iter().rposition(|byte| !matches!(byte, b' ' | 0));
+    String::from_utf8_lossy(&name[..last.map_or(0, |last| last + 1)]).into_owned()
 }
 
 /// Runs a call, and keeps a panic from crossing into C.

@@ -64,7 +64,8 @@ fn milliseconds(wait: In) -> Option<Duration> {
 entry_points! {
     cminit CMINIT(id: Out<Id>, destination: Bytes) {
         let address = Address::of_destination(destination.field(DESTINATION)?)?;
-        table::add(Conversation::initialized(Characteristics::new(address))).map(|new| id.set(new))
+        let make = |cancelled| Conversation::initialized(Characteristics::new(address), cancelled);
+        table::add(make).map(|new| id.set(new))
     }
     cmaccp CMACCP(id: Out<Id>) { shell::accept().map(|new| id.set(new)) }
     cmallc CMALLC(id: In<Id>) { on(id, Conversation::allocate) }

@@ -1,7 +1,6 @@
 //! CPI-C's verbs, as calls of the SDK's conversation.
 
 use std::io::Write;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
@@ -56,7 +55,7 @@ pub struct Deferred {
 
 pub struct Conversation {
     pub characteristics: Characteristics,
-    pub cancelled: Arc<AtomicBool>,
+    cancelled: &'static AtomicBool,
     pub incoming: Place,
     outgoing: Place,
     /// It delivers a durable request.
@@ -68,10 +67,10 @@ pub struct Conversation {
 }
 
 impl Conversation {
-    pub fn initialized(characteristics: Characteristics) -> Self {
+    pub fn initialized(characteristics: Characteristics, cancelled: &'static AtomicBool) -> Self {
         Self {
             characteristics,
-            cancelled: Arc::default(),
+            cancelled,
             incoming: Place::Boundary,
             outgoing: Place::Boundary,
             is_durable: false,
@@ -81,12 +80,16 @@ impl Conversation {
         }
     }
 
-    pub fn inbound(characteristics: Characteristics, is_durable: bool) -> Self {
+    pub fn inbound(
+        characteristics: Characteristics,
+        is_durable: bool,
+        cancelled: &'static AtomicBool,
+    ) -> Self {
         Self {
             is_durable,
             link: Link::Inbound,
             link_state: State::Receive,
-            ..Self::initialized(characteristics)
+            ..Self::initialized(characteristics, cancelled)
         }
     }
 

@@ -106,7 +106,9 @@ impl Course {
         self.stage = Stage::Returned;
         self.recovery.end_request();
         table::end_request();
-        with_request(deallocate_if_postponed);
+        if OWES_DEALLOCATION.load(Ordering::Relaxed) {
+            with_request(deallocate_if_postponed);
+        }
     }
 
     fn next_request(&mut self, shell: &Mutex<Shell>, generic: bool) -> Result {
@@ -197,7 +199,7 @@ pub fn accept() -> Result<Id> {
         .map(|user| user.name.clone())
         .unwrap_or_default();
     let is_durable = options.tag != 0 && !options.basic;
-    let id = table::add(Conversation::inbound(characteristics, is_durable))?;
+    let id = table::add(|cancelled| Conversation::inbound(characteristics, is_durable, cancelled))?;
     course.stage = Stage::Accepted;
     Ok(id)
 }

@@ -1,51 +1,82 @@
-//! Conversation IDs. None is used twice, so a stale one finds nothing.
+//! Conversation IDs. One names a slot and a use of that slot, so a stale one finds nothing.
 
-use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Mutex, MutexGuard, OnceLock};
 
 use crate::conversation::Conversation;
 use crate::failure::{Result, claim, code, fail, lock};
 
 pub type Id = u64;
 
-const MOST_CONVERSATIONS: usize = 65_536;
+const PAGE: usize = 256;
+const MOST_CONVERSATIONS: usize = PAGE * PAGE;
+const NO_ID: Id = 0;
 
+/// Slots are never freed, so that a call finds its own without the table's lock.
+#[derive(Default)]
 struct Slot {
-    conversation: Mutex<Conversation>,
-    cancelled: Arc<AtomicBool>,
-    /// It was begun for a shell's caller, and must not outlast their request.
-    is_for_request: bool,
+    /// Whoever takes this away empties the slot, and hands it back to the table.
+    id: AtomicU64,
+    cancelled: AtomicBool,
+    conversation: Mutex<Option<Conversation>>,
 }
 
 struct Table {
-    slots: BTreeMap<Id, Arc<Slot>>,
-    added: u64,
+    /// The last serial of each free slot. Modulo the number of slots, a serial is its slot's index.
+    free: Vec<u64>,
+    slots_made: usize,
     in_request: bool,
+    /// What was begun for a shell's caller, and must not outlast their request.
+    for_request: Vec<Id>,
 }
 
+static PAGES: [OnceLock<Box<[Slot]>>; PAGE] = [const { OnceLock::new() }; PAGE];
 static TABLE: Mutex<Table> = Mutex::new(Table {
-    slots: BTreeMap::new(),
-    added: 0,
+    free: Vec::new(),
+    slots_made: 0,
     in_request: false,
+    for_request: Vec::new(),
 });
 
-pub fn add(conversation: Conversation) -> Result<Id> {
+/// Printable, since programs show IDs and copy them as strings. It keeps 48 bits of `serial`.
+fn id_of(serial: u64) -> Id {
+    let digit = |place| b'0' + ((serial >> (6 * (7 - place))) & 63) as u8;
+    Id::from_ne_bytes(std::array::from_fn(digit))
+}
+
+fn serial_of(id: Id) -> u64 {
+    let digits = id.to_ne_bytes().map(|digit| digit.wrapping_sub(b'0') & 63);
+    (digits.into_iter()).fold(0, |serial, digit| (serial << 6) | u64::from(digit))
+}
+
+/// The page, and the place on it.
+fn place_of(serial: u64) -> (usize, usize) {
+    let index = serial as usize % MOST_CONVERSATIONS;
+    (index / PAGE, index % PAGE)
+}
+
+pub fn add(make: impl FnOnce(&'static AtomicBool) -> Conversation) -> Result<Id> {
     let mut table = lock(&TABLE);
-    if table.slots.len() >= MOST_CONVERSATIONS {
-        let text = format!("a process has at most {MOST_CONVERSATIONS} conversations; end some");
-        return fail(code::PRODUCT_SPECIFIC_ERROR, text);
-    }
-    table.added += 1;
-    // Printable, since programs show IDs and copy them as strings.
-    let digit = |place| b'0' + ((table.added >> (6 * (7 - place))) & 63) as u8;
-    let id = Id::from_ne_bytes(std::array::from_fn(digit));
-    let slot = Slot {
-        cancelled: conversation.cancelled.clone(),
-        conversation: Mutex::new(conversation),
-        is_for_request: table.in_request,
+    let serial = match table.free.pop() {
+        Some(last) => last + MOST_CONVERSATIONS as u64,
+        None if table.slots_made < MOST_CONVERSATIONS => {
+            table.slots_made += 1;
+            table.slots_made as u64
+        }
+        None => {
+            let text =
+                format!("a process has at most {MOST_CONVERSATIONS} conversations; end some");
+            return fail(code::PRODUCT_SPECIFIC_ERROR, text);
+        }
     };
-    table.slots.insert(id, Arc::new(slot));
+    let (id, (page, place)) = (id_of(serial), place_of(serial));
+    let slot = &PAGES[page].get_or_init(|| (0..PAGE).map(|_| Slot::default()).collect())[place];
+    *lock(&slot.conversation) = Some(make(&slot.cancelled));
+    slot.cancelled.store(false, Relaxed);
+    slot.id.store(id, Relaxed);
+    if table.in_request {
+        table.for_request.push(id);
+    }
     Ok(id)
 }
 
@@ -56,24 +87,55 @@ fn unknown<T>() -> Result<T> {
     )
 }
 
+fn find(id: Id) -> Result<&'static Slot> {
+    let (page, place) = place_of(serial_of(id));
+    match PAGES[page].get().map(|slots| &slots[place]) {
+        Some(slot) if id != NO_ID && slot.id.load(Relaxed) == id => Ok(slot),
+        _ => unknown(),
+    }
+}
+
 /// Runs one call. A conversation that it ends loses its ID.
 pub fn with<T>(id: Id, call: impl FnOnce(&mut Conversation) -> Result<T>) -> Result<T> {
-    let slot = lock(&TABLE).slots.get(&id).cloned();
-    let slot = slot.map_or_else(unknown, Ok)?;
-    let mut conversation = claim(&slot.conversation, code::OPERATION_NOT_ACCEPTED)?;
-    let result = call(&mut conversation);
-    if conversation.is_over() {
-        lock(&TABLE).slots.remove(&id);
+    let slot = find(id)?;
+    let mut held = claim(&slot.conversation, code::OPERATION_NOT_ACCEPTED)?;
+    let Some(conversation) = held.as_mut().filter(|_| slot.id.load(Relaxed) == id) else {
+        return unknown();
+    };
+    let result = call(conversation);
+    if conversation.is_over() && slot.take_id(id) {
+        release(id, held);
     }
     result
 }
 
 /// Also ends a call in which another thread waits.
 pub fn cancel(id: Id) -> Result {
-    let slot = lock(&TABLE).slots.remove(&id);
-    slot.map_or_else(unknown, Ok)?
-        .end("the partner cancelled the conversation");
+    end(id, "the partner cancelled the conversation")
+}
+
+fn end(id: Id, reason: &str) -> Result {
+    let slot = find(id)?;
+    if !slot.take_id(id) {
+        return unknown();
+    }
+    slot.cancelled.store(true, Relaxed);
+    let mut held = lock(&slot.conversation);
+    if let Some(conversation) = held.as_mut() {
+        conversation.abend(reason);
+    }
+    release(id, held);
     Ok(())
+}
+
+fn release(id: Id, mut held: MutexGuard<'_, Option<Conversation>>) {
+    *held = None;
+    drop(held);
+    let mut table = lock(&TABLE);
+    table.free.push(serial_of(id));
+    if let Some(place) = table.for_request.iter().rposition(|&other| other == id) {
+        table.for_request.swap_remove(place);
+    }
 }
 
 pub fn begin_request() {
@@ -84,17 +146,33 @@ pub fn begin_request() {
 pub fn end_request() {
     let mut table = lock(&TABLE);
     table.in_request = false;
-    let left = table.slots.extract_if(.., |_, slot| slot.is_for_request);
-    let left: Vec<_> = left.collect();
+    let left = table.for_request.clone();
     drop(table);
-    for (_, slot) in left {
-        slot.end("the TP left the conversation open");
+    for id in left.into_iter().rev() {
+        // Another thread may have ended it meanwhile.
+        let _ = end(id, "the TP left the conversation open");
     }
 }
 
 impl Slot {
-    fn end(&self, reason: &str) {
-        self.cancelled.store(true, Ordering::Relaxed);
-        lock(&self.conversation).abend(reason);
+    fn take_id(&self, id: Id) -> bool {
+        (self.id.compare_exchange(id, NO_ID, Relaxed, Relaxed)).is_ok()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_table_fills_and_a_reused_slot_refuses_its_old_id() {
+        let open = || add(|cancelled| Conversation::initialized(Default::default(), cancelled));
+        let ids: Vec<_> = std::iter::from_fn(|| open().ok()).collect();
+        assert_eq!(ids.len(), MOST_CONVERSATIONS);
+        let state = |id| with(id, |it| Ok(it.state_number())).map_err(|failure| failure.code);
+        assert!(ids.iter().all(|&id| state(id) == Ok(2)));
+        cancel(ids[7]).unwrap();
+        let fresh = open().unwrap();
+        assert_eq!([ids[7], fresh, NO_ID].map(state), [Err(24), Ok(2), Err(24)]);
     }
 }

@@ -4,8 +4,9 @@ use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::{Arc, Mutex};
 
 use multitrans_sdk::{Conversation, ErrorDirection, ErrorKind, Piece, State, Status};
+use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyMemoryView};
+use pyo3::types::{PyBytes, PyMemoryView, PyString};
 
 use crate::errors::{Failure, Result, claim, duration};
 use crate::inbox::{Inbox, Want};
@@ -141,6 +142,9 @@ impl Channel {
 pub fn as_bytes<'py>(data: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyBytes>> {
     match data.cast::<PyBytes>() {
         Ok(bytes) => Ok(bytes.clone()),
+        Err(_) if data.is_instance_of::<PyString>() => Err(PyTypeError::new_err(
+            "data is bytes, not str; use its encode(), or an io.TextIOWrapper",
+        )),
         Err(_) => Ok(PyMemoryView::from(data)?
             .call_method0("tobytes")?
             .cast_into()?),
@@ -247,7 +251,7 @@ impl Channel {
         Ok(asked == Some(true))
     }
 
-    fn abend(&self, reason: &Bound<'_, pyo3::types::PyString>) -> Result<()> {
+    fn abend(&self, reason: &Bound<'_, PyString>) -> Result<()> {
         let reason = reason.to_string_lossy();
         let abend = |conversation: &mut Conversation| {
             conversation.abend(&reason);

@@ -117,6 +117,7 @@ fn portal_works_under(schedule: &str) {
     let host = host!();
     copy(&host, "file-portal", "files.toml", "/opt/file-portal");
     host.python();
+    host.edit("etc/passwd", "carol:/bin/sh", "carol:/usr/sbin/nologin");
     host.edit(
         "profiles/files.toml",
         "= \"multi-trans\"",
@@ -160,6 +161,9 @@ fn portal_works_under(schedule: &str) {
     );
     let failed = host.call(BOB, "FILES", "run false");
     assert_mentions!(String::from_utf8(failed.stderr).unwrap(), "exit status 1");
+    let barred = portal("carol", &["run", "touch", "ran"]).output();
+    assert_mentions!(barred.unwrap().fails_with(1), "exit status 1");
+    assert!(!host.path("home/carol/ran").exists());
 }
 
 #[test]

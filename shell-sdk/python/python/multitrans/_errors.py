@@ -11,6 +11,11 @@ class Error(Exception):
     exit_status: int | None = None
     """The status of a stdio program whose failure ended the conversation."""
 
+    def __init_subclass__(cls) -> None:
+        """A traceback is to show the name that a program would catch."""
+        if cls.__module__ == __name__:
+            cls.__module__ = "multitrans"
+
 
 class Refused(Error):
     """The request has not run, so sending it again is safe."""

@@ -62,6 +62,7 @@ class Transaction(Conversation):
             record = _native.as_bytes(record)
             self._work._commit(record)
         self._channel.reply(record)
+        self._ends_later = False
 
     def __exit__(  # type: ignore[override]
         self,
@@ -70,6 +71,9 @@ class Transaction(Conversation):
         traceback: TracebackType | None,
     ) -> bool:
         """An `Exception` abends this conversation and goes to the log, and the shell goes on."""
+        if error is None and not self._ends_later:
+            self._closed = True
+            return False
         if isinstance(error, Exception):
             sys.excepthook(type(error), error, traceback)
         self._finish(error)

@@ -105,7 +105,7 @@ class Errors(unittest.TestCase):
             multitrans.Shell()
 
     def test_bad_arguments(self):
-        self.assertRaises(TypeError, client.call, "CAT", "text", user="alice")
+        self.assertRaisesRegex(TypeError, "encode", client.call, "CAT", "text", user="alice")
         self.assertRaises(TypeError, client.call, "CAT", 7, user="alice")
         for options in {"timeout": -1}, {"timeout": float("nan")}, {"anonymous": True}:
             self.assertRaises(multitrans.ParameterError, allocate, "CAT", **options)
