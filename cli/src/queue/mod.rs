@@ -139,11 +139,17 @@ pub fn run(Arguments { user, action }: Arguments, socket: &Path) -> Result<ExitC
                 ));
             }
             if wait {
-                write(
-                    &queue
-                        .wait(receipt.id, timeout)
-                        .with_context(|| format!("request {} is stored", receipt.id))?,
-                )?;
+                // The other failures name the request themselves.
+                let reply = queue
+                    .wait(receipt.id, timeout)
+                    .map_err(|error| match error.kind {
+                        ErrorKind::Failed | ErrorKind::TimedOut | ErrorKind::ReplyLost => error,
+                        kind => kind.because(format!(
+                            "request {} is stored, but {}",
+                            receipt.id, error.message
+                        )),
+                    });
+                write(&reply?)?;
             } else {
                 print(receipt.id)?;
             }

@@ -167,7 +167,13 @@ impl Requests {
         self.write(&mut change)?;
         let Record { info, reply, .. } = change.after;
         if info.state == RequestState::Dead {
-            tracing::warn!(id = info.id, tp = info.tp, user = info.owner.name, reason = ?info.error, "a durable request is dead");
+            tracing::warn!(
+                id = info.id,
+                tp = info.tp,
+                user = info.owner.name,
+                reason = info.error,
+                "a durable request is dead"
+            );
         }
         self.announce(|| News::Changed(info.clone()));
         self.free(Contents { info, bytes: reply });

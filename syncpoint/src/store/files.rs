@@ -107,10 +107,14 @@ impl Files {
         }
     }
 
+    pub fn unmark(&self) -> io::Result<()> {
+        fs::remove_file(marker_of(&self.directory))
+    }
+
     /// Sets the directory aside, and returns where it is now.
     pub fn retire(&self) -> Stored<PathBuf> {
         let aside = self.directory.with_extension("migrated");
-        fs::remove_file(marker_of(&self.directory))?;
+        self.unmark()?;
         fs::rename(&self.directory, &aside)?;
         File::open(self.state_dir())?.sync_all()?;
         Ok(aside)

@@ -65,13 +65,13 @@ fn open_shared(state_dir: &Path, connection: &Connection) -> Stored<PostgresStor
 pub fn migrate(config: &Config) -> Result<Migrated, StoreError> {
     let state_dir = &config.state_dir;
     let Some(connection) = &config.queue.store else {
-        return Err(StoreError::Failed(
+        return Err(StoreError::NotMigrated(
             "first set `store` or `store_file` under [queue]".into(),
         ));
     };
     if !was_used(state_dir, EMBEDDED) {
-        return Err(StoreError::Failed(format!(
-            "{} has none to carry over",
+        return Err(StoreError::NotMigrated(format!(
+            "{} has no embedded store",
             state_dir.display()
         )));
     }

@@ -30,6 +30,8 @@ pub enum StoreError {
     /// A full disk, a failed sync or a lock: the store may open again later.
     #[error("the queue's store can't be used: {0}")]
     Failed(String),
+    #[error("nothing was carried over: {0}")]
+    NotMigrated(String),
     /// Only a person can repair this.
     #[error(
         "{0}. The queue and recovery have stopped, and no transaction is rolled back; see \"A damaged store\" in docs/durable-requests.md"

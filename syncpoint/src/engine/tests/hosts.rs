@@ -312,6 +312,19 @@ fn stored_requests_are_carried_over(server: &Postgres) {
         2
     );
     assert!(first.put(1, "C") > 2000);
+    first.commit();
+
+    let mut in_doubt = Rig::new(|_, _| {});
+    let decided = in_doubt.begin(0);
+    in_doubt.decide(None).unwrap();
+    in_doubt.commit();
+    (in_doubt.engine, in_doubt.config.queue.store) = (None, store);
+    let refusal = migrate(&in_doubt.config).unwrap_err().to_string();
+    assert!(refusal.contains("start it without `store`"), "{refusal}");
+    in_doubt.config.queue.store = None;
+    in_doubt.crash();
+    assert_eq!(in_doubt.verdict(&decided), Verdict::Commit);
+
     second.config.queue.store = None;
     assert!(
         Location::of(&second.config)

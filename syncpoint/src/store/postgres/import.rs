@@ -7,6 +7,9 @@ use super::PostgresStore;
 use super::rows::with_columns;
 use crate::store::{News, Store, StoreError, Stored};
 
+const IN_DOUBT: &str = "other hosts use the database already, so this one can bring no transaction in doubt; \
+    start it without `store`, and settle what `multitrans xa list` shows";
+
 #[derive(Debug, Default, PartialEq)]
 pub struct Imported {
     pub requests: u64,
@@ -26,13 +29,11 @@ impl PostgresStore {
         {
             imported.id_offset = self.reserve_ids(source.reserve_ids(0)? - 1)? - 1;
             for note in &theirs.news {
-                match note {
-                    News::Note(name, value) if imported.id_offset == 0 => self.set_note(name, value.as_deref())?,
-                    _ => return Err(StoreError::Failed(
-                        "other hosts use the database already, so this one can bring no transaction in doubt; \
-                         start it without `store`, and settle what `multitrans xa list` shows".into(),
-                    )),
-                }
+                let (News::Note(name, value), 0) = (note, imported.id_offset) else {
+                    self.files.unmark()?;
+                    return Err(StoreError::NotMigrated(IN_DOUBT.into()));
+                };
+                self.set_note(name, value.as_deref())?;
             }
             imported.requests = self.copy_requests(source, imported.id_offset)?;
             self.change("UPDATE store SET ids = ids || $1", &[&theirs.store_ids])?;
