@@ -48,7 +48,7 @@ impl Gateway {
     }
 
     /// wrk as the proxy, on connections that it keeps.
-    pub fn wrk<'a>(&self, lab: &'a Lab, path: &'a str, users: &'a [Account]) -> Wrk<'a> {
+    pub fn wrk<'a>(&'a self, lab: &'a Lab, path: &'a str, users: &'a [Account]) -> Wrk<'a> {
         Wrk {
             lab,
             name: "multitrans".into(),
@@ -57,6 +57,7 @@ impl Gateway {
             path,
             keep_alive: true,
             users,
+            biller: Some(&self.scheduler),
         }
     }
 }

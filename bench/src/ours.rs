@@ -98,7 +98,7 @@ impl Scheduler {
         Ok(operate(&self.socket, Command::Status)?)
     }
 
-    fn billed(&self) -> Result<Calls> {
+    pub fn billed(&self) -> Result<Calls> {
         let query = UsageQuery {
             tp: Some(TP.into()),
             by_user: true,

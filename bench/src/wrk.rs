@@ -1,6 +1,7 @@
 //! wrk in front of an HTTP server, which makes one [`Side`] of a row.
 
 use std::path::PathBuf;
+use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -8,9 +9,11 @@ use multitrans_os::clock;
 
 use crate::compare::{Sample, Side};
 use crate::lab::{self, Account, Lab};
+use crate::ours::Scheduler;
 use crate::resources;
 
 pub const CONNECTIONS: usize = 16;
+const WARM_UP: Duration = Duration::from_millis(200);
 
 #[derive(Clone)]
 pub enum Door {
@@ -29,19 +32,20 @@ pub struct Wrk<'a> {
     pub keep_alive: bool,
     /// They take turns in the user header.
     pub users: &'a [Account],
+    /// It must have billed them alike.
+    pub biller: Option<&'a Scheduler>,
 }
 
-impl Side for Wrk<'_> {
-    fn name(&self) -> String {
-        self.name.clone()
-    }
-
-    fn measure(&mut self, time: Duration) -> Result<Sample> {
+impl Wrk<'_> {
+    fn command(&self, time: Duration) -> Result<Command> {
         let lab = self.lab;
         lab.need("/usr/bin/wrk", "wrk")?;
         let script = lab.directory("wrk")?.join("echo.lua");
         lab::write(&script, include_str!("wrk.lua"))?;
-        let mut wrk = lab.command_as(&lab.proxy(), "wrk");
+        // Its own duration is in whole seconds, but it reports on SIGINT too.
+        let mut wrk = lab.command_as(&lab.proxy(), "timeout");
+        wrk.args(["--foreground", "--preserve-status", "--signal=INT"])
+            .arg(time.max(WARM_UP).as_secs_f64().to_string());
         let port = match &self.door {
             Door::Port(port) => *port,
             Door::Socket(path) => {
@@ -52,17 +56,34 @@ impl Side for Wrk<'_> {
                 80
             }
         };
-        wrk.arg(format!("-d{}s", time.as_secs().max(1)))
-            .args(["-t1", &format!("-c{CONNECTIONS}"), "--timeout=20s", "-s"])
-            .arg(script)
-            .arg(format!("http://127.0.0.1:{port}{}", self.path))
-            .arg(if self.keep_alive {
-                "keep-alive"
-            } else {
-                "close"
-            })
-            .args(self.users.iter().map(|user| &user.name));
+        wrk.args([
+            "wrk",
+            "-d2h",
+            "-t1",
+            &format!("-c{CONNECTIONS}"),
+            "--timeout=20s",
+            "-s",
+        ])
+        .arg(script)
+        .arg(format!("http://127.0.0.1:{port}{}", self.path))
+        .arg(if self.keep_alive {
+            "keep-alive"
+        } else {
+            "close"
+        })
+        .args(self.users.iter().map(|user| &user.name));
+        Ok(wrk)
+    }
+}
 
+impl Side for Wrk<'_> {
+    fn name(&self) -> String {
+        self.name.clone()
+    }
+
+    fn measure(&mut self, time: Duration) -> Result<Sample> {
+        self.command(WARM_UP)?.output()?;
+        let mut wrk = self.command(time)?;
         let cpu_used = || anyhow::Ok(resources::cpu(&self.pids)? + clock::cpu_used());
         let cpu_before = cpu_used()?;
         let output = lab::output(&mut wrk)?;
@@ -84,7 +105,21 @@ impl Side for Wrk<'_> {
         })
     }
 
+    /// wrk drops the requests that are under way as it ends, so the counts are not exact.
     fn audit(&self) -> Result<()> {
+        let Some(billed) = self.biller.map(Scheduler::billed).transpose()? else {
+            return Ok(());
+        };
+        let share = billed.values().sum::<u64>() / self.users.len() as u64;
+        let is_near = |user: &Account| {
+            billed
+                .get(&user.name)
+                .is_some_and(|calls| calls.abs_diff(share) <= share / 10 + CONNECTIONS as u64)
+        };
+        ensure!(
+            self.users.iter().all(is_near),
+            "users took turns, but usage has {billed:?}"
+        );
         Ok(())
     }
 }

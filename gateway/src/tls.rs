@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use rustls::client::WebPkiServerVerifier;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, CertificateRevocationListDer, PrivateKeyDer, UnixTime};
@@ -172,8 +172,14 @@ fn provider() -> Arc<rustls::crypto::CryptoProvider> {
 
 /// Returns at least one item.
 fn read_pem<T: PemObject>(path: &Path, what: &str) -> Result<Vec<T>> {
-    let (name, uid) = (path.display(), rustix::process::geteuid().as_raw());
-    let bytes = fs::read(path).with_context(|| format!("uid {uid} can't read {name}"))?;
+    let name = path.display();
+    let bytes = fs::read(path).map_err(|error| match error.kind() {
+        io::ErrorKind::PermissionDenied => {
+            let (uid, gid) = (rustix::process::geteuid(), rustix::process::getegid());
+            anyhow!("uid {uid} may not read {name}; run `chgrp {gid}` and `chmod 640` on it")
+        }
+        _ => anyhow!("can't read {name}: {error}"),
+    })?;
     let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
     let items: Result<Vec<T>, _> = T::pem_slice_iter(bytes).collect();
     let items = items.with_context(|| format!("{name} is damaged"))?;

@@ -116,6 +116,18 @@ pub enum ShellState {
     Ending,
 }
 
+impl ShellState {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Starting => "starting",
+            Self::Idle => "idle",
+            Self::Busy => "busy",
+            Self::Generic => "generic",
+            Self::Ending => "ending",
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ShellStatus {
     pub pid: Option<u32>,

@@ -49,6 +49,7 @@ fn against_gunicorn(lab: &Lab) -> Result<Finding> {
     // Its sync workers keep no connection.
     let peer = || Wrk {
         name: gunicorn.name(),
+        biller: None,
         pids: gunicorn.pids(),
         door: Door::Socket(gunicorn.socket.clone()),
         keep_alive: false,
@@ -79,6 +80,7 @@ fn against_itk(lab: &Lab, keep_alive: bool, target: f64) -> Result<Finding> {
     };
     let peer = || Wrk {
         name: itk.name(),
+        biller: None,
         pids: itk.pids(),
         door: Door::Port(port_of(&load.users[0])),
         ..ours()

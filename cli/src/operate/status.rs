@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use multitrans_protocol::operator::{
-    ClassStatus, Command, ConversationState, ConversationStatus, ShellState, ShellStatus, Status,
+    ClassStatus, Command, ConversationState, ConversationStatus, ShellStatus, Status,
 };
 use multitrans_sdk::connection::operate;
 use multitrans_sdk::printable;
@@ -118,13 +118,7 @@ pub fn shell_table(shells: &[ShellStatus]) -> Table<'_, ShellStatus> {
 }
 
 fn shell_state(shell: &ShellStatus) -> String {
-    let state = match shell.state {
-        ShellState::Starting => "starting",
-        ShellState::Idle => "idle",
-        ShellState::Busy => "busy",
-        ShellState::Generic => "generic",
-        ShellState::Ending => "ending",
-    };
+    let state = shell.state.name();
     format!("{state}{}", if shell.outdated { ",old" } else { "" })
 }
 

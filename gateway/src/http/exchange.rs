@@ -56,12 +56,16 @@ impl Upload {
     }
 
     /// All of a small body, or the start of a large one.
-    pub async fn read_start(&mut self, watch: &Watch) -> Result<Vec<u8>, Refusal> {
+    pub async fn read_start(&mut self, watch: &Watch) -> Result<Bytes, Refusal> {
         let mut start = Vec::new();
         while !self.has_ended && start.len() <= SMALL {
-            start.extend_from_slice(&self.read(watch).await?);
+            let data = self.read(watch).await?;
+            if self.has_ended && start.is_empty() {
+                return Ok(data);
+            }
+            start.extend_from_slice(&data);
         }
-        Ok(start)
+        Ok(start.into())
     }
 
     async fn read(&mut self, watch: &Watch) -> Result<Bytes, Refusal> {

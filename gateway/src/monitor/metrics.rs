@@ -5,7 +5,7 @@ use std::fmt::Display;
 use std::time::Duration;
 
 use multitrans_protocol::operator::{
-    Backlog, ClassStatus, LATENCY_BOUNDS, QueueStatus, ShellState, Status, Totals,
+    Backlog, ClassStatus, LATENCY_BOUNDS, QueueStatus, Status, Totals,
 };
 use multitrans_sdk::Result;
 
@@ -32,6 +32,9 @@ impl Format {
         }
     }
 }
+
+/// A name, its help, and how to read its value.
+type Family<T> = (&'static str, &'static str, fn(&T) -> f64);
 
 struct Page {
     format: Format,
@@ -81,6 +84,21 @@ impl Page {
             format!("{{{labels}}}")
         };
         self.text += &format!("{}{suffix}{labels} {value}\n", self.name);
+    }
+
+    /// Writes each family, with a sample for each of the named rows.
+    fn table<'a, T: 'a>(
+        &mut self,
+        label: &str,
+        rows: impl Iterator<Item = (&'a String, &'a T)> + Clone,
+        families: &[Family<T>],
+    ) {
+        for (name, help, value) in families {
+            self.family(name, help);
+            for (key, row) in rows.clone() {
+                self.sample(&[(label, key)], value(row));
+            }
+        }
     }
 
     fn tally(&mut self, label: &str, counts: &BTreeMap<impl Display, u64>) {
@@ -133,13 +151,7 @@ fn scheduler(page: &mut Page, status: &Status) {
         .sample(&[], status.warnings.len());
     let mut shells = BTreeMap::new();
     for shell in &status.shells {
-        let state = match shell.state {
-            ShellState::Starting => "starting",
-            ShellState::Idle => "idle",
-            ShellState::Busy => "busy",
-            ShellState::Generic => "generic",
-            ShellState::Ending => "ending",
-        };
+        let state = shell.state.name();
         *shells.entry((&shell.class, &shell.tp, state)).or_insert(0) += 1;
     }
     page.family("shells", "Processes of TPs.");
@@ -149,37 +161,35 @@ fn scheduler(page: &mut Page, status: &Status) {
 }
 
 fn classes(page: &mut Page, status: &Status) {
-    let mut each = |name, help, value: fn(&ClassStatus) -> f64| {
-        page.family(name, help);
-        for class in &status.classes {
-            page.sample(&[("class", &class.name)], value(class));
-        }
-    };
-    each("class_queued", "Requests that wait for a shell.", |class| {
-        class.queued.into()
-    });
-    each(
-        "class_queue_limit",
-        "The most requests that may wait.",
-        |class| class.queue_limit.into(),
-    );
-    each("class_running", "Conversations under way.", |class| {
-        class.running.into()
-    });
-    each("class_shells", "Processes.", |class| class.shells.into());
-    each("class_max_shells", "The most processes.", |class| {
-        class.max.into()
-    });
-    each(
-        "class_draining",
-        "Whether new requests are refused.",
-        |class| class.draining.into(),
-    );
-    each(
-        "class_response_goal_seconds",
-        "The response goal.",
-        |class| class.response_goal.as_secs_f64(),
-    );
+    let families: [Family<ClassStatus>; _] = [
+        ("class_queued", "Requests that wait for a shell.", |class| {
+            class.queued.into()
+        }),
+        (
+            "class_queue_limit",
+            "The most requests that may wait.",
+            |class| class.queue_limit.into(),
+        ),
+        ("class_running", "Conversations under way.", |class| {
+            class.running.into()
+        }),
+        ("class_shells", "Processes.", |class| class.shells.into()),
+        ("class_max_shells", "The most processes.", |class| {
+            class.max.into()
+        }),
+        (
+            "class_draining",
+            "Whether new requests are refused.",
+            |class| class.draining.into(),
+        ),
+        (
+            "class_response_goal_seconds",
+            "The response goal.",
+            |class| class.response_goal.as_secs_f64(),
+        ),
+    ];
+    let classes = status.classes.iter().map(|class| (&class.name, class));
+    page.table("class", classes, &families);
 }
 
 fn tps(page: &mut Page, status: &Status) {
@@ -196,26 +206,24 @@ fn tps(page: &mut Page, status: &Status) {
             page.sample(&[("tp", &counters.tp), ("outcome", outcome)], count);
         }
     }
-    let mut each = |name, help, value: fn(&Totals) -> f64| {
-        page.family(name, help);
-        for counters in &status.tps {
-            page.sample(&[("tp", &counters.tp)], value(&counters.totals));
-        }
-    };
-    each("cpu_seconds_total", "CPU time.", |totals| {
-        totals.cpu.as_secs_f64()
-    });
-    each(
-        "queue_seconds_total",
-        "Time spent waiting for a shell.",
-        |totals| totals.queue_time.as_secs_f64(),
-    );
-    each("received_bytes_total", "Data from callers.", |totals| {
-        totals.bytes_in as f64
-    });
-    each("sent_bytes_total", "Data to callers.", |totals| {
-        totals.bytes_out as f64
-    });
+    let families: [Family<Totals>; _] = [
+        ("cpu_seconds_total", "CPU time.", |totals| {
+            totals.cpu.as_secs_f64()
+        }),
+        (
+            "queue_seconds_total",
+            "Time spent waiting for a shell.",
+            |totals| totals.queue_time.as_secs_f64(),
+        ),
+        ("received_bytes_total", "Data from callers.", |totals| {
+            totals.bytes_in as f64
+        }),
+        ("sent_bytes_total", "Data to callers.", |totals| {
+            totals.bytes_out as f64
+        }),
+    ];
+    let totals = status.tps.iter().map(|each| (&each.tp, &each.totals));
+    page.table("tp", totals, &families);
 
     page.family_of(
         "histogram",
@@ -242,27 +250,25 @@ fn tps(page: &mut Page, status: &Status) {
 }
 
 fn backlogs(page: &mut Page, queue: &QueueStatus) {
-    let mut each = |name, help, value: fn(&Backlog) -> f64| {
-        page.family(name, help);
-        for backlog in &queue.backlogs {
-            page.sample(&[("tp", &backlog.tp)], value(backlog));
-        }
-    };
-    each(
-        "durable_pending",
-        "Durable requests that are waiting or held.",
-        |backlog| backlog.pending as f64,
-    );
-    each(
-        "durable_overdue_seconds",
-        "How long the first pending request has been due.",
-        |backlog| backlog.overdue.as_secs_f64(),
-    );
-    each(
-        "durable_dead",
-        "Durable requests that are no longer delivered.",
-        |backlog| backlog.dead as f64,
-    );
+    let families: [Family<Backlog>; _] = [
+        (
+            "durable_pending",
+            "Durable requests that are waiting or held.",
+            |backlog| backlog.pending as f64,
+        ),
+        (
+            "durable_overdue_seconds",
+            "How long the first pending request has been due.",
+            |backlog| backlog.overdue.as_secs_f64(),
+        ),
+        (
+            "durable_dead",
+            "Durable requests that are no longer delivered.",
+            |backlog| backlog.dead as f64,
+        ),
+    ];
+    let backlogs = queue.backlogs.iter().map(|backlog| (&backlog.tp, backlog));
+    page.table("tp", backlogs, &families);
 }
 
 fn in_doubt(page: &mut Page, queue: &QueueStatus) {

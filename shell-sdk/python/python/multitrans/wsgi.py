@@ -120,8 +120,8 @@ def _read_request(transaction: Transaction) -> dict[str, Any] | None:
     environ["wsgi.url_scheme"] = environ["REQUEST_SCHEME"]
     environ.setdefault("REMOTE_ADDR", "")
     environ["wsgi.errors"] = sys.stderr
-    if transaction.user:
-        environ["REMOTE_USER"] = os.fsencode(transaction.user.name).decode("latin-1")
+    if user := transaction.user:
+        environ["REMOTE_USER"] = os.fsencode(user.name).decode("latin-1")
     else:
         environ.pop("REMOTE_USER", None)
     return environ
