@@ -11,6 +11,7 @@ use crate::compare::{Sample, Side};
 use crate::lab::{self, Account, Lab};
 use crate::ours::Scheduler;
 use crate::resources;
+use crate::server::wait_until;
 
 pub const CONNECTIONS: usize = 16;
 const WARM_UP: Duration = Duration::from_millis(200);
@@ -76,20 +77,29 @@ impl Wrk<'_> {
     }
 }
 
+/// The last line that wrk.lua prints.
+fn figures(output: &str) -> serde_json::Result<[f64; 6]> {
+    serde_json::from_str(output.lines().last().unwrap_or_default())
+}
+
 impl Side for Wrk<'_> {
     fn name(&self) -> String {
         self.name.clone()
     }
 
     fn measure(&mut self, time: Duration) -> Result<Sample> {
-        self.command(WARM_UP)?.output()?;
+        // An interpreter may take longer than that to start.
+        wait_until(|| {
+            let output = self.command(WARM_UP)?.output()?;
+            let figures = figures(&String::from_utf8_lossy(&output.stdout));
+            Ok(figures.is_ok_and(|[requests, ..]| requests > CONNECTIONS as f64))
+        })?;
         let mut wrk = self.command(time)?;
         let cpu_used = || anyhow::Ok(resources::cpu(&self.pids)? + clock::cpu_used());
         let cpu_before = cpu_used()?;
         let output = lab::output(&mut wrk)?;
         let cpu = cpu_used()?.saturating_sub(cpu_before);
-        let figures: [f64; 6] = serde_json::from_str(output.lines().last().unwrap_or_default())?;
-        let [requests, failed, microseconds, p50_us, p99_us, longest_us] = figures;
+        let [requests, failed, microseconds, p50_us, p99_us, longest_us] = figures(&output)?;
         ensure!(
             requests > 0.0 && failed == 0.0,
             "{} failed: {output}",
