@@ -30,7 +30,9 @@ struct Cli {
     command: Command,
 }
 
+// Deferred, so that `call` does not pay for describing all the other commands.
 #[derive(Subcommand)]
+#[command(defer = true)]
 enum Command {
     /// Run the scheduler, in the foreground
     Serve(serve::Serve),

@@ -133,27 +133,3 @@ pub fn unless_blocked<T>(result: Result<T>) -> Result<Option<T>> {
         other => other.map(Some),
     }
 }
-
-/// The name of an error in metrics, in HTTP answers and between partners.
-pub fn reason(kind: ErrorKind) -> &'static str {
-    let known = REASONS.iter().find(|(known, _)| *known == kind);
-    known.map_or("system", |(_, name)| name)
-}
-
-pub const REASONS: [(ErrorKind, &str); 15] = [
-    (ErrorKind::Deallocated, "deallocated"),
-    (ErrorKind::Unreachable, "unreachable"),
-    (ErrorKind::UnknownTp, "unknown-tp"),
-    (ErrorKind::NotAllowed, "not-allowed"),
-    (ErrorKind::Disabled, "disabled"),
-    (ErrorKind::QueueFull, "queue-full"),
-    (ErrorKind::QueueTimeout, "queue-timeout"),
-    (ErrorKind::StartFailed, "start-failed"),
-    (ErrorKind::TryLater, "try-later"),
-    (ErrorKind::Abended, "abended"),
-    (ErrorKind::TimedOut, "timed-out"),
-    (ErrorKind::Cancelled, "cancelled"),
-    (ErrorKind::LinkLost, "link-lost"),
-    (ErrorKind::Protocol, "protocol"),
-    (ErrorKind::Parameter, "parameter"),
-];

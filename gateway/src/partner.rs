@@ -2,18 +2,19 @@
 
 pub mod relay;
 mod tunnel;
-pub mod wire;
+mod wire;
 
 use std::io;
 use std::rc::Rc;
 
 use multitrans_profiles::Partner;
+use multitrans_protocol::remote::{self, Message, Opening, reason};
 use multitrans_sdk::{Allocate, ErrorKind, Principal, Result, printable};
 
 use self::tunnel::{Ending, Side};
-use self::wire::{Message, Opening, Wire};
+use self::wire::Wire;
 use crate::clients::Watch;
-use crate::conversations::{Call, reason};
+use crate::conversations::Call;
 use crate::listen::{Peer, Stream};
 use crate::rules::Rules;
 use crate::serve::Gateway;
@@ -29,7 +30,7 @@ pub async fn serve(gateway: Rc<Gateway>, stream: Stream, peer: Peer, watch: Rc<W
         Ok((_, None)) => return,
         Err(error) => return gateway.counters.note_failed_handshake(peer, &error),
     };
-    let speaks_ours = stream.get_ref().1.alpn_protocol() == Some(wire::PROTOCOL);
+    let speaks_ours = stream.get_ref().1.alpn_protocol() == Some(remote::PROTOCOL);
     let mut wire = Wire::new(Box::new(stream));
     let last_word = match identify(&rules, &proof) {
         Ok(_) if !speaks_ours => ErrorKind::Protocol.because("ask for multitrans/1 with ALPN"),

@@ -6,9 +6,9 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use hyper::header::HeaderName;
 use multitrans_profiles::{Address, Config, Gateway, Partner};
+use multitrans_protocol::remote;
 
 use crate::account;
-use crate::partner::wire;
 use crate::tls::{Acceptor, ClientCertificate, Credentials};
 
 pub struct Rules {
@@ -56,7 +56,7 @@ impl Rules {
             partner_tls: acceptor(
                 &settings.partners,
                 &settings.partner_authority,
-                wire::PROTOCOL,
+                remote::PROTOCOL,
                 ClientCertificate::Required,
             )?,
             proxy_uid: proxy.transpose()?.map(|user| user.uid),

@@ -3,13 +3,15 @@
 //! The sleeper takes a [`Bell::mark`], looks for work, and sleeps only if [`Bell::arm`] shows that
 //! nothing has rung since the mark. One word holds the count and the flag, so no ring is lost.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
+
+use crate::memory::Word;
 
 const ASLEEP: u64 = 1;
 const RING: u64 = 2;
 
 #[derive(Clone, Copy)]
-pub struct Bell<'a>(pub(crate) &'a AtomicU64);
+pub struct Bell<'a>(pub(crate) &'a Word);
 
 /// How often a bell had rung.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

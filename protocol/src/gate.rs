@@ -11,9 +11,10 @@
 //! Every move is one compare-and-swap, so a request is taken, refused or withdrawn exactly once,
 //! whoever races. The caller can write anything here; that misleads others only about this session.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
 
 use crate::ErrorKind;
+use crate::memory::Word;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
@@ -46,6 +47,8 @@ pub struct GateState {
     pub watched: bool,
     /// The caller waits to hear that the request was taken.
     pub wants_receipt: bool,
+    /// The caller counts on the shell that it has woken to take the request at once, or pass it on.
+    pub announced: bool,
     /// No further request is taken. One that was not taken can move to a new session.
     pub retired: bool,
     /// Why the conversation failed.
@@ -72,6 +75,7 @@ impl GateState {
             standby: *standbys.get(usize::from(standby)).unwrap_or(&Standby::None),
             watched: flags & 1 != 0,
             wants_receipt: flags & 2 != 0,
+            announced: flags & 8 != 0,
             retired: flags & 4 != 0 || phase.is_none(),
             fault: fault.map(|index| *ErrorKind::ALL.get(index).unwrap_or(&ErrorKind::Protocol)),
             generation: (word >> 32) as u32,
@@ -82,7 +86,8 @@ impl GateState {
     fn encode(self) -> u64 {
         let flags = u8::from(self.watched)
             | u8::from(self.wants_receipt) << 1
-            | u8::from(self.retired) << 2;
+            | u8::from(self.retired) << 2
+            | u8::from(self.announced) << 3;
         let fault = self.fault.map_or(0, |kind| kind as u8 + 1);
         let low = u32::from_le_bytes([self.phase as u8, self.standby as u8, flags, fault]);
         u64::from(self.generation) << 32 | u64::from(low)
@@ -108,7 +113,7 @@ impl GateState {
 }
 
 #[derive(Clone, Copy)]
-pub struct Gate<'a>(pub(crate) &'a AtomicU64);
+pub struct Gate<'a>(pub(crate) &'a Word);
 
 impl Gate<'_> {
     #[inline]
@@ -143,6 +148,7 @@ impl Gate<'_> {
                 phase: Phase::Filling,
                 fault: None,
                 wants_receipt: false,
+                announced: false,
                 ..gate
             };
             gate.is_open_in(Phase::Idle).then_some(filling)
@@ -158,6 +164,19 @@ impl Gate<'_> {
                 ..gate
             })
         })
+    }
+
+    /// Caller: will wait no longer for a shell that stands by. False unless that shell is still
+    /// being woken, and so the dispatcher can't be told in its place.
+    pub fn announce(self) -> bool {
+        self.update(|gate| {
+            let is_waking = gate.phase == Phase::Posted && gate.standby == Standby::Asleep;
+            is_waking.then_some(GateState {
+                announced: true,
+                ..gate
+            })
+        })
+        .is_some()
     }
 
     /// Caller: asks for a ring when the request is taken. False if it has been already.
@@ -298,6 +317,9 @@ impl Gate<'_> {
     /// before; if that is `Posted`, the request is still this shell's to take or pass on.
     pub fn stand_by(self, generation: Generation, standby: Standby) -> Option<GateState> {
         self.update(|gate| {
+            // The dispatcher may have been told of this request, and must be able to queue it.
+            let stays_up = standby == Standby::Asleep && gate.phase == Phase::Posted;
+            let standby = if stays_up { gate.standby } else { standby };
             gate.is_kept_for(generation)
                 .then_some(GateState { standby, ..gate })
         })

@@ -10,8 +10,15 @@ mod error;
 mod frame;
 pub mod gate;
 pub mod link;
+/// What tests/loom.rs replaces.
+mod memory {
+    pub use std::sync::atomic::AtomicU64 as Word;
+
+    pub use multitrans_os::shared_memory::SharedMemory;
+}
 pub mod operator;
 pub mod patience;
+pub mod remote;
 mod ring;
 pub mod session;
 pub mod state;

@@ -83,6 +83,15 @@ pub enum Order {
     End,
 }
 
+/// How far a shell may take requests without an offer.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Leave {
+    /// Until it has started this many conversations in all.
+    pub conversations: u64,
+    /// From this many of the sessions that it served last.
+    pub sessions: u64,
+}
+
 /// Closes a stretch of the shell's life that is billed, and logged, as one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Reading {
@@ -104,8 +113,9 @@ pub enum Report {
         session: SessionId,
         /// Nanoseconds on the monotonic clock.
         at: u64,
-        /// No offer came first: the shell took the next request of the session it last served.
-        follow_on: bool,
+        /// No offer came first: it is the next request of a session that the shell has served, and
+        /// has waited this many nanoseconds.
+        follow_on: Option<u64>,
         /// The shell serves it under the generic ID.
         generic: bool,
     },
@@ -149,13 +159,15 @@ const REPORTS: Ring = Ring {
     capacity: 128 << 10,
 };
 const SHELL_BELL: usize = 8;
-const ALLOWANCE: usize = 16;
+const LEAVE: [usize; 2] = [16, 24];
 const DISPATCHER_BELL: usize = 136;
 const OUTPUT_READ: usize = 256;
 const SIZE: usize = REPORTS.data + REPORTS.capacity;
 
 /// Marks [`OUTPUT_READ`] while the dispatcher reads the pipe.
 const READING: u64 = 1 << 63;
+/// The reports of some 200 conversations. Reading more at once would hold up a shell on that core.
+const BATCH: u64 = 8 << 10;
 const MOST_MESSAGE: usize = 63;
 
 /// One end of the link's memory. It sends `Out` and receives `In`.
@@ -198,8 +210,8 @@ impl<Out: Serialize, In: DeserializeOwned> Link<Out, In> {
         Bell(self.memory.word(self.bells.1))
     }
 
-    /// Fails with `WouldBlock` if the ring is full. Returns true each time another quarter of the
-    /// ring has been written, which is when a reader that sleeps unarmed should be woken.
+    /// Fails with `WouldBlock` if the ring is full. Returns true each time another batch
+    /// has been written, which is when a reader that sleeps unarmed should be woken.
     #[inline]
     pub fn send(&mut self, message: &Out) -> Result<bool> {
         let mut bytes = [0; 1 + MOST_MESSAGE];
@@ -210,11 +222,10 @@ impl<Out: Serialize, In: DeserializeOwned> Link<Out, In> {
         if !self.outbound.has_room(&self.memory, 1 + length)? {
             return Err(ErrorKind::WouldBlock.into());
         }
-        let quarter = self.outbound.ring.capacity as u64 / 4;
-        let before = self.outbound.written / quarter;
+        let before = self.outbound.written / BATCH;
         self.outbound.push(&self.memory, &bytes[..=length]);
         self.outbound.publish(&self.memory);
-        Ok(self.outbound.written / quarter != before)
+        Ok(self.outbound.written / BATCH != before)
     }
 
     #[inline]
@@ -245,9 +256,10 @@ impl DispatcherLink {
         ))
     }
 
-    /// The shell may take follow-on requests until it has started this many conversations in all.
-    pub fn set_allowance(&self, conversations: u64) {
-        self.memory.word(ALLOWANCE).store(conversations, Relaxed);
+    pub fn set_leave(&self, leave: Leave) {
+        for (offset, value) in std::iter::zip(LEAVE, [leave.conversations, leave.sessions]) {
+            self.memory.word(offset).store(value, Relaxed);
+        }
     }
 
     /// Runs `read` on the shell's output pipe, and keeps the count that the shell's readings need.
@@ -275,8 +287,12 @@ impl ShellLink {
     }
 
     #[inline]
-    pub fn allowance(&self) -> u64 {
-        self.memory.word(ALLOWANCE).load(Relaxed)
+    pub fn leave(&self) -> Leave {
+        let [conversations, sessions] = LEAVE.map(|offset| self.memory.word(offset).load(Relaxed));
+        Leave {
+            conversations,
+            sessions,
+        }
     }
 
     /// All output so far: what the dispatcher has read, plus what is `unread` in the pipe.

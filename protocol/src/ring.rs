@@ -4,8 +4,7 @@
 
 use std::sync::atomic::Ordering;
 
-use multitrans_os::shared_memory::SharedMemory;
-
+use crate::memory::SharedMemory;
 use crate::{Error, ErrorKind, Result};
 
 /// Where a ring lies. `tail` and `head` are the offsets of the two published positions.

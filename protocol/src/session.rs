@@ -3,11 +3,13 @@
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::Duration;
 
 use multitrans_os::shared_memory::SharedMemory;
 
 use crate::bell::Bell;
-use crate::gate::Gate;
+use crate::gate::{Gate, GateState};
+use crate::link::nanoseconds;
 use crate::ring::Ring;
 use crate::{Error, ErrorKind};
 
@@ -22,6 +24,7 @@ pub(crate) const LEAN_LIMIT: u64 = 8 << 10;
 const GATE: usize = 0;
 const OPTIONS: usize = 8;
 const TAG: usize = 16;
+const POSTED_AT: usize = 32;
 const TO_TP: Direction = Direction::at(64, 4096);
 const TO_CALLER: Direction = Direction::at(192, 4096 + RING_CAPACITY);
 const GREW: usize = 320;
@@ -137,6 +140,17 @@ impl SessionMemory {
         self.0.write(OPTIONS, &flags);
         self.0.write(TAG, &options.tag.to_le_bytes());
         true
+    }
+
+    /// Caller: [`Gate::post`], with the time on the monotonic clock.
+    pub fn post(&self, now: Duration) -> Option<GateState> {
+        self.0.word(POSTED_AT).store(nanoseconds(now), Relaxed);
+        self.gate().post()
+    }
+
+    /// When the request was posted, by the caller's word.
+    pub fn posted_at(&self) -> u64 {
+        self.0.word(POSTED_AT).load(Relaxed)
     }
 
     pub(crate) fn options(&self) -> Options {

@@ -35,7 +35,7 @@ pub enum Status {
 }
 
 impl Status {
-    pub(crate) const ALL: [Self; 5] = [
+    pub const ALL: [Self; 5] = [
         Self::Send,
         Self::Confirm,
         Self::ConfirmSend,

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use multitrans_os::socket;
+use multitrans_os::{clock, socket};
 use multitrans_protocol::control::{Hello, Welcome};
 use multitrans_protocol::endpoint::Endpoint;
 use multitrans_protocol::gate::{Phase, Standby};
@@ -157,13 +157,14 @@ impl Caller {
         if self.posted {
             return Ok(false);
         }
-        let Some(before) = endpoint.session().gate().post() else {
+        let Some(before) = endpoint.session().post(clock::now()) else {
             return self.move_on(endpoint, deadline).map(|()| true);
         };
         self.posted = true;
+        self.owes_doorbell = before.standby != Standby::None;
         match before.standby {
             Standby::Asleep => socket::wake(self.socket()),
-            Standby::Awake => self.owes_doorbell = true,
+            Standby::Awake => {}
             Standby::None if before.watched => {}
             Standby::None => self.session().ring_doorbell(),
         }
@@ -180,7 +181,9 @@ impl Caller {
     pub fn tell_dispatcher(&mut self) {
         if self.owes_doorbell() {
             self.owes_doorbell = false;
-            self.session().ring_doorbell();
+            if !self.session().memory.gate().announce() {
+                self.session().ring_doorbell();
+            }
         }
     }
 

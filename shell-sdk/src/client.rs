@@ -1,9 +1,10 @@
 //! Starts conversations, and keeps their sessions for the next.
 
-use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
+
+use rustc_hash::FxHashMap;
 
 use crate::caller::{Caller, Route, Session};
 use crate::connection::{deadline_after, default_socket};
@@ -107,7 +108,7 @@ struct Shared {
 #[derive(Debug, Default)]
 struct Kept {
     /// Each session with the number of its last use, oldest first.
-    sessions: HashMap<Route, Vec<(u64, Session)>>,
+    sessions: FxHashMap<Route, Vec<(u64, Session)>>,
     count: usize,
     uses: u64,
 }

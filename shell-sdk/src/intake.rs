@@ -1,7 +1,5 @@
-//! How a shell comes by its next request: an offer from the dispatcher, or a follow-on.
-//!
-//! A follow-on is the next request of the session just served. While nobody else waits, the
-//! dispatcher lets the shell take it directly, which spares two trips through a third process.
+//! How a shell comes by its next request: an offer from the dispatcher, or a follow-on, which is
+//! the next request of one of its [`Regulars`].
 
 use std::collections::{HashMap, VecDeque};
 use std::io;
@@ -12,13 +10,14 @@ use std::time::Duration;
 use multitrans_os::socket;
 use multitrans_protocol::bell::Mark;
 use multitrans_protocol::control;
-use multitrans_protocol::gate::{GateState, Generation, Phase, Standby};
+use multitrans_protocol::gate::{GateState, Generation};
 use multitrans_protocol::link::{Attachment, MOST_PACKET, Order, Report, SessionId};
 use multitrans_protocol::patience::Patience;
 use multitrans_protocol::session::{SessionMemory, Side};
 use rustix::event::{PollFd, PollFlags};
 
 use crate::persona::{Persona, Wardrobe};
+use crate::regulars::Regulars;
 use crate::reporter::Reporter;
 use crate::{ErrorKind, Result};
 
@@ -45,8 +44,7 @@ pub struct Intake {
     /// Packets that were read on the way to a wake-up, ahead of their `Order::Attach`.
     arrived: VecDeque<(Attachment, Vec<OwnedFd>)>,
     packet: Vec<u8>,
-    /// The session last served, for which the shell may be standing by.
-    last: Option<(Arc<Attached>, Generation)>,
+    regulars: Regulars,
     patience: Patience,
     mark: Mark,
     pub must_end: bool,
@@ -58,7 +56,7 @@ impl Intake {
             sessions: HashMap::new(),
             arrived: VecDeque::new(),
             packet: vec![0; MOST_PACKET],
-            last: None,
+            regulars: Regulars::default(),
             patience: Patience::default(),
             mark: Mark::default(),
             must_end: false,
@@ -77,17 +75,10 @@ impl Intake {
                 Some(Order::Attach) => self.attach(reporter, wardrobe)?,
                 Some(Order::Detach(id)) => {
                     self.sessions.remove(&id);
-                    if self
-                        .last
-                        .as_ref()
-                        .is_some_and(|(session, _)| session.id == id)
-                    {
-                        self.stand_down(reporter);
-                    }
+                    self.regulars.release(id, reporter);
                     reporter.report(Report::Detached(id));
                 }
                 Some(Order::Offer(id, generation)) => {
-                    self.stand_down(reporter);
                     let session = self.sessions.get(&id).cloned();
                     let session = session.ok_or_else(|| {
                         ErrorKind::Protocol.because("an offer of an unknown session")
@@ -106,15 +97,13 @@ impl Intake {
     }
 
     fn follow_on(&mut self, reporter: &mut Reporter) -> Option<Candidate> {
-        let (session, generation) = self.last.as_ref()?;
-        let gate = session.memory.gate().load();
-        if !gate.is_kept_for(*generation) || !reporter.may_follow_on() {
+        if !reporter.may_follow_on() {
             self.stand_down(reporter);
-            return None;
         }
-        (gate.phase == Phase::Posted).then(|| Candidate {
-            session: session.clone(),
-            generation: *generation,
+        let (session, generation) = self.regulars.posted()?;
+        Some(Candidate {
+            session,
+            generation,
             follow_on: true,
         })
     }
@@ -137,31 +126,28 @@ impl Intake {
                 if wants_receipt && session.memory.bell(Side::Caller).ring() {
                     socket::wake(&session.socket);
                 }
-                self.last = Some((session.clone(), *generation));
+                self.regulars.serve(session, *generation, reporter);
             }
-            None if *follow_on => self.stand_down(reporter),
+            None if *follow_on => self.regulars.release(session.id, reporter),
             None => reporter.report(Report::Skipped(session.id)),
         }
         before.is_some()
     }
 
-    /// Stops standing by. A request that was left for this shell goes to the dispatcher.
+    /// Stops standing by for any session.
     pub fn stand_down(&mut self, reporter: &mut Reporter) {
-        if let Some((session, generation)) = self.last.take()
-            && let Some(before) = session.memory.gate().stand_by(generation, Standby::None)
-            && before.phase == Phase::Posted
-        {
-            reporter.report(Report::PassedOn(session.id));
-        }
+        self.regulars.release_all(reporter);
+    }
+
+    pub fn share_core(&mut self, now: Duration) {
+        self.patience.share_core(now);
     }
 
     /// Returns true if [`Self::next`] is worth calling again.
     pub fn wait_actively(&mut self, reporter: &Reporter) -> bool {
         let (bell, mark) = (reporter.link.own_bell(), self.mark);
-        let gate = self.last.as_ref().map(|(session, _)| session.memory.gate());
-        self.patience.wait(|| {
-            bell.mark() != mark || gate.is_some_and(|gate| gate.load().phase == Phase::Posted)
-        })
+        self.patience
+            .wait(|| bell.mark() != mark || self.regulars.any_posted())
     }
 
     /// Sleeps until there may be work, `events` is readable, a signal comes or `timeout` passes.
@@ -171,51 +157,22 @@ impl Intake {
         events: Option<BorrowedFd<'_>>,
         timeout: Option<Duration>,
     ) -> Result<()> {
-        let kept = self.set_standby(Standby::Asleep);
-        let (mut ordered, mut called) = (false, false);
-        if kept.is_none_or(|gate| gate.phase != Phase::Posted)
-            && reporter.link.own_bell().arm(self.mark)
-        {
-            let link = reporter.socket.as_fd();
-            let session = self
-                .last
-                .as_ref()
-                .map(|(session, _)| session.socket.as_fd());
-            let all = [Some(link), session, events];
-            let mut descriptors: Vec<_> = all
-                .into_iter()
-                .flatten()
-                .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
-                .collect();
+        let mut readable = Vec::new();
+        if self.regulars.doze() && reporter.link.own_bell().arm(self.mark) {
+            let all = [reporter.socket.as_fd()].into_iter();
+            let all = all.chain(self.regulars.sockets()).chain(events);
+            let mut descriptors =
+                Vec::from_iter(all.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)));
             socket::poll(&mut descriptors, timeout)?;
-            ordered = !descriptors[0].revents().is_empty();
-            called = session.is_some() && !descriptors[1].revents().is_empty();
+            readable.extend(descriptors.iter().map(|fd| !fd.revents().is_empty()));
             reporter.link.own_bell().disarm();
         }
-        // Only while the gate says `Asleep` are the bytes on the socket sure to be ours.
-        if let Some((session, _)) = self.last.as_ref().filter(|_| called) {
-            socket::absorb_wakes(&session.socket);
-        }
-        let posted = self
-            .set_standby(Standby::Awake)
-            .is_some_and(|gate| gate.phase == Phase::Posted);
-        if called && !posted {
-            // The caller has hung up, or wakes us for nothing.
-            self.stand_down(reporter);
-        }
+        let (&ordered, called) = readable.split_first().unwrap_or((&false, &[]));
+        self.regulars.rise(called, reporter);
         if ordered {
             self.read_packet(reporter)?;
         }
         Ok(())
-    }
-
-    fn set_standby(&mut self, standby: Standby) -> Option<GateState> {
-        let (session, generation) = self.last.as_ref()?;
-        let before = session.memory.gate().stand_by(*generation, standby);
-        if before.is_none() {
-            self.last = None;
-        }
-        before
     }
 
     /// Returns false if none was waiting.

@@ -38,6 +38,7 @@ mod intake;
 pub mod interruption;
 mod persona;
 pub mod queue;
+mod regulars;
 mod reporter;
 mod shell;
 pub mod syncpoint;
@@ -67,3 +68,7 @@ pub fn call(tp: &str, request: &[u8]) -> Result<Vec<u8>> {
 }
 
 static SHARED_CLIENT: LazyLock<Client> = LazyLock::new(Client::new);
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/rust.md")]
+struct Guide;

@@ -70,7 +70,7 @@ impl Reporter {
 
     /// Whether the dispatcher lets the shell take one more request without an offer.
     pub fn may_follow_on(&self) -> bool {
-        self.started < self.link.allowance()
+        self.started < self.link.leave().conversations
     }
 
     pub fn take_reading(&mut self) -> Reading {

@@ -248,12 +248,13 @@ impl Shell {
         };
         conversation.abend("the TP left the conversation open");
         let mut reporter = self.reporter.lock();
-        let reading = reporter.take_reading();
+        let (reading, now) = (reporter.take_reading(), clock::now());
         reporter.report(Report::Finished {
-            at: nanoseconds(clock::now()),
+            at: nanoseconds(now),
             reading,
             ready,
         });
+        self.intake.share_core(now);
         true
     }
 
@@ -360,10 +361,11 @@ impl Shell {
         let Candidate {
             session, follow_on, ..
         } = candidate;
+        let at = nanoseconds(clock::now());
         reporter.report(Report::Started {
             session: session.id,
-            at: nanoseconds(clock::now()),
-            follow_on,
+            at,
+            follow_on: follow_on.then(|| at.saturating_sub(session.memory.posted_at())),
             generic,
         });
         let conversation =

@@ -19,6 +19,7 @@ use std::path::Path;
 use std::process::ExitCode;
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum Operate {
     /// Show classes, shells, queues and conversations
     ///

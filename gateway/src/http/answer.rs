@@ -8,10 +8,10 @@ use bytes::Bytes;
 use hyper::body::{Frame, SizeHint};
 use hyper::header::{self, HeaderName, HeaderValue};
 use hyper::{Response, StatusCode};
+use multitrans_protocol::remote::reason;
 use multitrans_sdk::{Error, ErrorKind};
 use tokio::sync::mpsc;
 
-use crate::conversations::reason;
 use crate::monitor::Counters;
 
 pub enum Body {

@@ -3,6 +3,7 @@
 use std::io;
 use std::time::{Duration, Instant};
 
+use multitrans_protocol::remote::{self, Message, Opening};
 use multitrans_sdk::{Conversation, Error, ErrorKind, Outcome, Result, Shell};
 use rustls::AlertDescription;
 use rustls::pki_types::ServerName;
@@ -10,7 +11,7 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use super::tunnel::{self, Ending, Replay, Side};
-use super::wire::{self, Message, Opening, Wire};
+use super::wire::Wire;
 use crate::account;
 use crate::tls::Credentials;
 
@@ -45,7 +46,7 @@ pub fn relay(route: &Route) -> anyhow::Result<()> {
     let mut shell = Shell::start()?;
     // It never runs as a caller, so a partner that takes it over can't either.
     account::confine(None)?;
-    route.credentials.connector(wire::PROTOCOL)?;
+    route.credentials.connector(remote::PROTOCOL)?;
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()?;
@@ -131,7 +132,7 @@ impl Route {
         {
             return Ok(link);
         }
-        let connector = self.credentials.connector(wire::PROTOCOL);
+        let connector = self.credentials.connector(remote::PROTOCOL);
         let connector =
             connector.map_err(|error| ErrorKind::StartFailed.because(format!("{error:#}")))?;
         let connecting = async {

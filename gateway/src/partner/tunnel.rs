@@ -3,9 +3,10 @@
 use std::io;
 
 use bytes::{Buf, Bytes};
+use multitrans_protocol::remote::Message;
 use multitrans_sdk::{Conversation, Error, ErrorKind};
 
-use super::wire::{ENOUGH, Message, Wire};
+use super::wire::{ENOUGH, Wire};
 use crate::conversations::{ready, unless_blocked};
 
 /// The longest start of a conversation that a relay can send again.

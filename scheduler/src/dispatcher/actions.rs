@@ -36,10 +36,7 @@ impl Dispatcher {
             Action::Offer { shell, request } => self.offer(shell, request),
             Action::Recall { shell, request } => self.recall(shell, request),
             Action::Refuse { request, error } => self.refuse(request, &error),
-            Action::Allow {
-                shell,
-                conversations,
-            } => self.shells.get(&shell)?.link.set_allowance(conversations),
+            Action::Allow { shell, leave } => self.shells.get(&shell)?.link.set_leave(leave),
             Action::End(shell) => self.shells.get_mut(&shell)?.order(Order::End),
             Action::Kill(shell) => self.shells.get_mut(&shell)?.kill(),
             Action::Measure(shell) => {
@@ -60,7 +57,8 @@ impl Dispatcher {
                     conversation = conversation.id,
                     "{error}"
                 );
-                let (session, generation) = shell.last.clone()?;
+                let attached = shell.attached.get(&conversation.session)?;
+                let (session, generation) = (attached.session.clone(), attached.served?);
                 self.fail_conversation(&session, generation, &error);
             }
         }

@@ -15,9 +15,13 @@ use crate::policy::{RequestId, ShellId, Time};
 /// More than the ring holds, so that only a shell which floods it is cut short.
 const REPORTS_AT_ONCE: usize = 1 << 16;
 
+/// How long a follow-on has waited is its caller's word. One that waits for long comes to us.
+const MOST_UNSEEN_WAIT: Duration = Duration::from_millis(10);
+
 /// The conversation that a shell is running.
 pub struct Conversation {
     pub id: RequestId,
+    pub session: SessionId,
     pub grant: Arc<Grant>,
     pub payer: Arc<Account>,
     pub started: Time,
@@ -204,7 +208,6 @@ impl Dispatcher {
                 attached.copies -= 1;
                 if attached.copies == 0 {
                     shell.attached.remove(&session);
-                    shell.last.take_if(|(last, _)| last.id == session);
                 }
             }
         }
@@ -216,19 +219,19 @@ impl Dispatcher {
         id: ShellId,
         session: SessionId,
         at: Time,
-        follow_on: bool,
+        follow_on: Option<u64>,
         generic: bool,
     ) -> Option<()> {
         let shell = self.shells.get_mut(&id)?;
-        let mut offered = None;
-        if !follow_on {
+        let (attached, mut offered) = (shell.attached.get_mut(&session)?, None);
+        if follow_on.is_none() {
             let ticket = shell
                 .tickets
                 .pop_front_if(|ticket| ticket.session.id == session)?;
             offered = ticket.request;
-            shell.last = Some((ticket.session, ticket.generation));
+            attached.served = Some(ticket.generation);
         }
-        let (session, _) = shell.last.as_ref().filter(|(last, _)| last.id == session)?;
+        let session = attached.served.map(|_| &attached.session)?;
         let (request, queue_time) = match offered {
             Some(request) => {
                 self.pending.remove(&request);
@@ -242,7 +245,8 @@ impl Dispatcher {
             }
             None => {
                 self.last_request += 1;
-                (self.last_request, Duration::ZERO)
+                let waited = Duration::from_nanos(follow_on.unwrap_or(0));
+                (self.last_request, waited.min(MOST_UNSEEN_WAIT))
             }
         };
         let grant = session.grant.clone();
@@ -258,6 +262,7 @@ impl Dispatcher {
         };
         shell.conversation = Some(Conversation {
             id: request,
+            session: session.id,
             grant,
             payer,
             started: at,

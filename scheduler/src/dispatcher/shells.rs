@@ -42,8 +42,6 @@ pub struct Shell {
     /// Offers that the shell has yet to answer, in the order that it will.
     pub tickets: VecDeque<Ticket>,
     pub conversation: Option<Conversation>,
-    /// The session that it served last, and may be standing by for.
-    pub last: Option<(Rc<Session>, Generation)>,
     pub has_asked_for_work: bool,
     /// It has broken the protocol, so nothing more that it says is read.
     pub discredited: bool,
@@ -61,6 +59,8 @@ pub struct Attached {
     in_force: bool,
     /// How many times it has been attached, less the shell's reports of detaching it.
     pub copies: u32,
+    /// Of the last offer that the shell took here. It may be standing by for the next request.
+    pub served: Option<Generation>,
 }
 
 pub struct Ticket {
@@ -120,6 +120,7 @@ impl Shell {
             session: session.clone(),
             in_force: true,
             copies: 0,
+            served: None,
         });
         attached.in_force = true;
         attached.copies += 1;
@@ -218,7 +219,6 @@ impl Dispatcher {
             attached: FxHashMap::default(),
             tickets: VecDeque::new(),
             conversation: None,
-            last: None,
             has_asked_for_work: false,
             discredited: false,
             cpu_billed: Duration::ZERO,
@@ -274,10 +274,15 @@ impl Dispatcher {
                 self.fail_conversation(&ticket.session, ticket.generation, &error);
             }
         }
-        if let Some((session, generation)) = &shell.last {
-            self.fail_conversation(session, *generation, &error);
-            session.memory.gate().stand_by(*generation, Standby::None);
-            self.look_at(session.id);
+        for Attached {
+            session, served, ..
+        } in shell.attached.values()
+        {
+            if let &Some(generation) = served {
+                self.fail_conversation(session, generation, &error);
+                session.memory.gate().stand_by(generation, Standby::None);
+                self.look_at(session.id);
+            }
         }
         let class = self.policy.class(id.class());
         let expected = class.shell(id).is_some_and(|shell| !shell.is_live());

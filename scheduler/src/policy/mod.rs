@@ -16,6 +16,7 @@ use std::time::Duration;
 pub use class::Class;
 use multitrans_profiles::{Limits, Recycle};
 use multitrans_protocol::Error;
+use multitrans_protocol::link::Leave;
 pub use shell::Phase;
 
 /// Time on the monotonic clock.
@@ -108,10 +109,9 @@ pub enum Action {
         request: RequestId,
         error: Error,
     },
-    /// The shell may take follow-on requests until it has started this many conversations.
     Allow {
         shell: ShellId,
-        conversations: u64,
+        leave: Leave,
     },
     /// Fail the shell's conversation.
     Interrupt {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::class::Class;
+use super::class::{Class, TpState};
 use super::shell::{Offer, Phase, Shell};
 use super::{Action, Kind, Request, ShellId, Time};
 
@@ -28,6 +28,14 @@ struct Claims {
     next_idle_shell: bool,
 }
 
+impl TpState {
+    /// How many requests may wait for one shell.
+    pub(super) fn look_ahead(&self) -> usize {
+        let quick = LOOK_AHEAD.as_nanos() as u64 / (self.pace.as_nanos() as u64).max(1);
+        (quick as usize).min(MOST_LINED_UP)
+    }
+}
+
 impl Class {
     pub(super) fn place_requests(&mut self, now: Time) {
         let mut claims = Claims::default();
@@ -51,13 +59,12 @@ impl Class {
 
     fn offer_from(&mut self, waiter: usize, lane: usize, claims: &Claims, now: Time) -> bool {
         let first = self.queue.waiters()[waiter].lanes[lane][0];
-        let Some(pace) = self.tps.get(&first.pool.tp).map(|state| state.pace) else {
+        let Some(look_ahead) = self.tps.get(&first.pool.tp).map(TpState::look_ahead) else {
             return false;
         };
         let most_lined_up = match claims.next_idle_shell || self.stopping {
             true => 0,
-            false => ((LOOK_AHEAD.as_nanos() as u64 / (pace.as_nanos() as u64).max(1)) as usize)
-                .min(MOST_LINED_UP),
+            false => look_ahead,
         };
         let has_room = |shell: &Shell| {
             let moving = shell.phase == Phase::Ready || now.saturating_sub(shell.since) < STALL;

@@ -3,6 +3,8 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use multitrans_protocol::link::Leave;
+
 use super::{Kind, Pool, Request, RequestId, ShellId, Time, Tp, Uid};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,7 +51,7 @@ pub struct Shell {
     /// How many conversations it may serve in all.
     pub quota: u64,
     pub expires: Option<Time>,
-    pub allowance: u64,
+    pub leave: Leave,
     /// It serves on until a replacement is ready.
     pub outdated: bool,
     /// When it was told to end.
@@ -83,7 +85,7 @@ impl Shell {
             served: 0,
             quota,
             expires: tp.recycle.age.map(|age| now + age - age / 1000 * jitter),
-            allowance: 0,
+            leave: Leave::default(),
             outdated: false,
             ending: None,
             finished: None,

@@ -497,7 +497,7 @@ fn follow_ons_stop_while_anyone_waits() {
     let mut world = World::with_max(1);
     world.call(1, 0, ms(50));
     world.pass(ms(10));
-    assert_eq!(world.class().shells[0].allowance, u64::MAX);
+    assert_eq!(world.class().shells[0].leave.conversations, u64::MAX);
     world.call(2, 1, ms(1));
-    assert_eq!(world.class().shells[0].allowance, 0);
+    assert_eq!(world.class().shells[0].leave.conversations, 0);
 }

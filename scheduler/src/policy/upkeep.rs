@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
+use multitrans_protocol::link::Leave;
 use rustc_hash::FxHashMap;
 
-use super::class::Class;
+use super::class::{Class, TpState};
 use super::shell::{Phase, Shell};
 use super::{Action, Kind, Pool, Time};
 
@@ -128,7 +129,7 @@ impl Class {
         }
     }
 
-    /// A shell may take its last caller's next request by itself only while nobody else waits.
+    /// A shell may take its last callers' next requests by itself only while nobody else waits.
     pub(super) fn grant_follow_ons(&mut self) {
         let open = self.queue.is_empty() && !self.draining && !self.stopping;
         let cap = self.running_cap();
@@ -154,16 +155,24 @@ impl Class {
                 && shell.run().is_none()
                 && shell.offers.is_empty()
                 && shell.last_user.is_some_and(|user| occupy(user) > cap);
-            let allowance = if open && shell.is_live() && shell.offers.len() <= 1 && !over_cap {
-                shell.quota
+            let quick = self.tps.get(&shell.pool.tp).map_or(0, TpState::look_ahead);
+            // Whom a shell follows on for must be known, if that could put them over the cap.
+            let sessions = if tight && shell.pool.owner.is_none() {
+                1
             } else {
-                0
+                quick.max(1)
             };
-            if std::mem::replace(&mut shell.allowance, allowance) != allowance {
-                self.actions.push(Action::Allow {
-                    shell: shell.id,
-                    conversations: allowance,
-                });
+            let leave = match open && shell.is_live() && shell.offers.len() <= sessions && !over_cap
+            {
+                true => Leave {
+                    conversations: shell.quota,
+                    sessions: sessions as u64,
+                },
+                false => Leave::default(),
+            };
+            if std::mem::replace(&mut shell.leave, leave) != leave {
+                let shell = shell.id;
+                self.actions.push(Action::Allow { shell, leave });
             }
         }
     }

@@ -1,0 +1,105 @@
+//! An honest side of a conversation, whose partner writes whatever it likes.
+
+use std::sync::Arc;
+
+use arbitrary::{Result, Unstructured};
+use multitrans_protocol::ErrorKind;
+use multitrans_protocol::endpoint::{Endpoint, ErrorDirection, Piece, Sink};
+use multitrans_protocol::gate::Standby;
+use multitrans_protocol::session::{Options, SessionMemory, Side};
+use multitrans_protocol::state::{State, Status};
+
+/// Offsets that matter: the header's words, and the start of each ring.
+const REGIONS: [(usize, usize); 3] = [(0, 400), (4096, 64), (4096 + (256 << 10), 64)];
+
+/// The honest side, and its partner.
+fn pair(input: &mut Unstructured<'_>) -> Result<(Endpoint, Endpoint)> {
+    let session = Arc::new(SessionMemory::create().unwrap().0);
+    let (confirm, duplex) = input.arbitrary()?;
+    let gate = session.gate();
+    let options = Options {
+        confirm,
+        duplex,
+        ..Options::default()
+    };
+    assert!(session.begin(options) && gate.post().is_some());
+    assert!(gate.queue(1) && gate.take(1).is_some());
+    let side = *input.choose(&[Side::Tp, Side::Caller])?;
+    let end = |side| Endpoint::new(session.clone(), side);
+    Ok((end(side), end(side.partner())))
+}
+
+/// Makes one call. Returns whether it received something.
+fn call(endpoint: &mut Endpoint, input: &mut Unstructured<'_>) -> Result<bool> {
+    let mut buffer = vec![0; *input.choose(&[0, 1, 100, 40_000])?];
+    let piece = *input.choose(&[Piece::Record, Piece::Part, Piece::Diagnostic])?;
+    let status = *input.choose(&Status::ALL)?;
+    let was_over = endpoint.state() == State::Reset;
+    let result = match input.int_in_range(0..=9)? {
+        0..=2 => endpoint.receive(Sink::Fill(&mut buffer)).map(|received| {
+            assert!(received.length <= buffer.len());
+            true
+        }),
+        3 => endpoint.receive(Sink::Append(&mut buffer)).map(|_| true),
+        4 => endpoint.send(&buffer, piece).map(|_| false),
+        5 | 6 => endpoint.conclude(status).map(|()| false),
+        7 => endpoint.confirmed().map(|()| false),
+        8 => endpoint.flush().map(|()| false),
+        _ => endpoint.send_error(ErrorDirection::Receive).map(|()| false),
+    };
+    assert!(!was_over || (result.is_err() && endpoint.state() == State::Reset));
+    if let Err(error) = &result {
+        let goes_on = [21, 22, 23, 24, 25, 28].contains(&error.kind().code())
+            || error.kind() == ErrorKind::Deallocated;
+        assert!(goes_on || endpoint.state() == State::Reset, "{error}");
+    }
+    Ok(result.unwrap_or(false))
+}
+
+/// Runs `step` until the input is used up, and counts the times that it says yes.
+fn play(
+    input: &[u8],
+    step: impl Fn(&mut Endpoint, &mut Endpoint, &mut Unstructured<'_>) -> Result<bool>,
+) -> usize {
+    let (mut input, mut count) = (Unstructured::new(input), 0);
+    let (mut honest, mut partner) = pair(&mut input).expect("missing bytes count as zeros");
+    while !input.is_empty() {
+        count += usize::from(step(&mut honest, &mut partner, &mut input).unwrap_or(false));
+    }
+    count
+}
+
+/// The partner sends any frames, as a remote one can.
+pub fn frames(input: &[u8]) -> usize {
+    play(input, |honest, partner, input| {
+        let mut frame = Vec::from([input.int_in_range(0..=3)?, 0, 0, 0]);
+        frame.extend([input.int_in_range(0..=8)?, input.int_in_range(0..=6)?]);
+        frame.extend([input.int_in_range(0..=1)?, 0]);
+        frame.resize(frame.len() + usize::from(frame[0]), b'x');
+        if input.ratio(1, 8)? {
+            frame = input.arbitrary()?;
+        }
+        let _ = partner.import(&frame);
+        let _ = partner.export(&mut Vec::new(), 64 << 10);
+        call(honest, input)
+    })
+}
+
+/// The partner talks, and also scribbles over the session, while the dispatcher works its gate.
+pub fn session(input: &[u8]) -> usize {
+    play(input, |honest, partner, input| {
+        let (memory, generation) = (partner.session(), input.int_in_range(0..=2)?);
+        match input.int_in_range(0..=15)? {
+            0..=3 => {
+                let &(start, length) = input.choose(&REGIONS)?;
+                let (offset, count) = (input.choose_index(length)?, input.int_in_range(1..=8)?);
+                memory.raw().write(start + offset, input.bytes(count)?);
+            }
+            4 => _ = memory.gate().queue(generation),
+            5 => _ = memory.gate().refuse(generation, ErrorKind::QueueFull),
+            6 => _ = memory.gate().stand_by(generation, Standby::None),
+            _ => _ = call(partner, input)?,
+        }
+        call(honest, input)
+    })
+}

@@ -1,0 +1,220 @@
+//! The ring, the bell and the gate under every interleaving and every reordering that the memory
+//! model allows, which includes what ARM does and x86 does not.
+//!
+//! These are the product's own files, over memory that loom watches. Loom fails on a data race,
+//! and on a sleep that nothing ends.
+
+#[expect(dead_code)]
+#[path = "../src/bell.rs"]
+mod bell;
+#[expect(dead_code)]
+#[path = "../src/gate.rs"]
+mod gate;
+#[expect(dead_code)]
+#[path = "../src/ring.rs"]
+mod ring;
+
+use std::rc::Rc;
+
+use loom::sync::Notify;
+use loom::thread;
+use multitrans_protocol::{Error, ErrorKind, Result};
+
+use self::bell::Bell;
+use self::gate::{Gate, Phase, Standby};
+use self::memory::SharedMemory;
+use self::ring::{Consumer, Producer, Ring};
+
+mod memory {
+    use loom::cell::Cell;
+    pub use loom::sync::atomic::AtomicU64 as Word;
+
+    pub struct SharedMemory {
+        words: [Word; 5],
+        bytes: [Cell<u8>; 8],
+    }
+
+    impl SharedMemory {
+        pub fn new() -> Self {
+            Self {
+                words: Default::default(),
+                bytes: Default::default(),
+            }
+        }
+
+        pub fn word(&self, offset: usize) -> &Word {
+            &self.words[offset]
+        }
+
+        pub fn write(&self, offset: usize, bytes: &[u8]) {
+            std::iter::zip(&self.bytes[offset..], bytes).for_each(|(cell, &byte)| cell.set(byte));
+        }
+
+        pub fn read(&self, offset: usize, buffer: &mut [u8]) {
+            std::iter::zip(&self.bytes[offset..], buffer)
+                .for_each(|(cell, byte)| *byte = cell.get());
+        }
+
+        pub fn append_to(&self, offset: usize, length: usize, buffer: &mut Vec<u8>) {
+            buffer.extend(self.bytes[offset..][..length].iter().map(Cell::get));
+        }
+    }
+}
+
+const RING: Ring = Ring {
+    tail: 0,
+    head: 1,
+    data: 0,
+    capacity: 8,
+};
+const WRITER: usize = 0;
+const READER: usize = 1;
+
+struct Session {
+    memory: SharedMemory,
+    /// A notification stands for a byte on a socket, which also stays until it is read.
+    sockets: [Notify; 2],
+}
+
+impl Session {
+    fn new() -> Rc<Self> {
+        Rc::new(Self {
+            memory: SharedMemory::new(),
+            sockets: Default::default(),
+        })
+    }
+
+    fn gate(&self) -> Gate<'_> {
+        Gate(self.memory.word(2))
+    }
+
+    fn bell(&self, side: usize) -> Bell<'_> {
+        Bell(self.memory.word(3 + side))
+    }
+
+    fn ring(&self, side: usize) {
+        if self.bell(side).ring() {
+            self.sockets[side].notify();
+        }
+    }
+
+    /// The SDK's wait.
+    fn wait(&self, side: usize, mut ready: impl FnMut() -> bool) {
+        loop {
+            let mark = self.bell(side).mark();
+            if ready() {
+                return;
+            }
+            if self.bell(side).arm(mark) {
+                self.sockets[side].wait();
+            }
+        }
+    }
+
+    fn spawn<T: 'static>(
+        self: &Rc<Self>,
+        party: impl FnOnce(&Self) -> T + 'static,
+    ) -> thread::JoinHandle<T> {
+        let session = self.clone();
+        thread::spawn(move || party(&session))
+    }
+
+    fn post(&self, request: u8) -> gate::GateState {
+        assert!(self.gate().begin());
+        self.memory.write(0, &[request]);
+        self.gate().post().unwrap()
+    }
+
+    fn first_byte(&self) -> u8 {
+        let mut byte = [0];
+        self.memory.read(0, &mut byte);
+        byte[0]
+    }
+}
+
+fn model(test: fn()) {
+    let mut builder = loom::model::Builder::new();
+    builder.preemption_bound = builder.preemption_bound.or(Some(3));
+    builder.check(test);
+}
+
+#[test]
+fn a_record_that_wraps_the_ring_arrives_whole_and_no_wake_up_is_lost() {
+    model(|| {
+        let session = Session::new();
+        let writer = session.spawn(|session| {
+            let mut producer = Producer::new(RING);
+            for piece in [b"abcde", b"fghij"] {
+                session.wait(WRITER, || producer.has_room(&session.memory, 5).unwrap());
+                producer.push(&session.memory, piece);
+                producer.publish(&session.memory);
+                session.ring(READER);
+            }
+        });
+        let (mut consumer, mut received) = (Consumer::new(RING), Vec::new());
+        for _ in 0..2 {
+            session.wait(READER, || consumer.available(&session.memory).unwrap() > 0);
+            consumer.pop_onto(&session.memory, 5, &mut received);
+            if consumer.release(&session.memory) {
+                session.ring(WRITER);
+            }
+        }
+        writer.join().unwrap();
+        assert_eq!(received, b"abcdefghij");
+    });
+}
+
+#[test]
+fn of_a_take_a_recall_and_a_withdrawal_a_take_wins_only_alone() {
+    model(|| {
+        let session = Session::new();
+        session.post(7);
+        assert!(session.gate().queue(1));
+        let shell = session.spawn(|session| session.gate().take(1).is_some());
+        let dispatcher = session.spawn(|session| session.gate().recall(1, 2));
+        let withdrawn = session.gate().withdraw();
+        let (taken, recalled) = (shell.join().unwrap(), dispatcher.join().unwrap());
+        assert_ne!(taken, withdrawn);
+        assert!(!(taken && recalled));
+    });
+}
+
+#[test]
+fn a_request_is_either_seen_by_the_dispatcher_or_announced_to_it() {
+    model(|| {
+        let session = Session::new();
+        session.gate().watch(true);
+        let dispatcher = session.spawn(|session| session.gate().watch(false).unwrap());
+        let rings_doorbell = !session.post(7).watched;
+        let is_seen = dispatcher.join().unwrap().phase == Phase::Posted;
+        assert_ne!(is_seen, rings_doorbell);
+    });
+}
+
+#[test]
+fn a_shell_that_falls_asleep_takes_the_follow_on_and_sees_its_data() {
+    model(|| {
+        let session = Session::new();
+        session.post(1);
+        assert!(session.gate().queue(1) && session.gate().take(1).is_some());
+        let shell = session.spawn(|session| {
+            session.memory.write(0, &[2]);
+            session.gate().end(None, Standby::Awake);
+            session.ring(WRITER);
+            if session.gate().stand_by(1, Standby::Asleep).unwrap().phase != Phase::Posted {
+                session.sockets[READER].wait();
+            }
+            // Loom's notifications can be spurious, as a real wake-up can.
+            while session.gate().follow_on(1).is_none() {
+                session.sockets[READER].wait();
+            }
+            session.first_byte()
+        });
+        session.wait(WRITER, || session.gate().load().phase == Phase::Idle);
+        assert_eq!(session.first_byte(), 2);
+        if session.post(3).standby == Standby::Asleep {
+            session.sockets[READER].notify();
+        }
+        assert_eq!(shell.join().unwrap(), 3);
+    });
+}
