@@ -13,11 +13,35 @@ test: lint
 .PHONY: lint
 lint: test-prerequisites lint-python
 	cargo fmt --all --check
-	cargo clippy --workspace --all-targets --features multitrans-python/extension -- -D warnings
+	cargo clippy --workspace --all-targets --features multitrans-python/extension,multitrans-fuzz/targets -- -D warnings
+	tests/install-tool cargo-deny 0.19.0
+	target/tools/bin/cargo-deny --all-features check licenses sources
 
 .PHONY: test-prerequisites
 test-prerequisites:
 	tests/install-packages tests/packages.txt
+
+# Everything at once, under faults. Run it as root.
+SOAK_SECONDS ?= 600
+SOAK_SEED ?= 1
+
+.PHONY: soak
+soak: test-prerequisites build wheel
+	test "$$(id -u)" = 0
+	$(call install-wheel,target/wheels,target/release/python)
+	MULTITRANS_SOAK_SECONDS=$(SOAK_SECONDS) MULTITRANS_SOAK_SEED=$(SOAK_SEED) \
+		cargo test --release --workspace --test soak -- --nocapture
+
+FUZZ_SECONDS ?= 60
+
+# The targets hold no unsafe code to sanitize, and so need no nightly compiler.
+.PHONY: fuzz
+fuzz:
+	tests/install-tool cargo-fuzz 0.13.1
+	for target in control frames remote session; do \
+		target/tools/bin/cargo-fuzz run --sanitizer none --features libfuzzer $$target -- \
+			-max_total_time=$(FUZZ_SECONDS) -timeout=2 -rss_limit_mb=512 -malloc_limit_mb=64 || exit; \
+	done
 
 # SIGKILL at random for shells, the scheduler and both databases. Run it as root.
 # With SOAK=do_the_same_on_the_shared_store, the queue is in PostgreSQL.
@@ -70,9 +94,13 @@ wheel: $(TOOLS)/installed
 test-python: $(TOOLS)/installed
 	rm -rf target/debug/wheels
 	$(MATURIN) --profile dev --out target/debug/wheels
-	$(PYTHON) -m venv --clear --without-pip target/debug/python
-	$(TOOLS)/bin/pip --python target/debug/python/bin/python install --quiet \
-		--constraint shell-sdk/python/tools.txt "$$(ls target/debug/wheels/*.whl)[postgres]" flask
+	$(call install-wheel,target/debug/wheels,target/debug/python)
+
+define install-wheel
+$(PYTHON) -m venv --clear --without-pip $(2)
+$(TOOLS)/bin/pip --python $(2)/bin/python install --quiet \
+	--constraint shell-sdk/python/tools.txt "$$(ls $(1)/*.whl)[postgres]" flask
+endef
 
 # libcpic, its headers, its copybooks and its pkg-config file. Run `make` first.
 PREFIX ?= /usr/local

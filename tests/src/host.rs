@@ -113,6 +113,15 @@ impl Host {
         self.mounts.lock().unwrap().push(target.to_owned());
     }
 
+    /// Makes a directory on a file system of its own, which `size`, such as `2m`, fills.
+    pub fn small_disk(&self, relative: &str, size: &str) {
+        let (target, options) = (self.path(relative), format!("size={size},mode=700"));
+        fs::create_dir_all(&target).unwrap();
+        let kind = Some("tmpfs");
+        mount(kind, &target, kind, MsFlags::empty(), Some(&*options)).unwrap();
+        self.mounts.lock().unwrap().push(target);
+    }
+
     /// `shared` is open to everyone, as /tmp is; `home/NAME` to its user alone.
     pub fn path(&self, relative: &str) -> PathBuf {
         self.directory.path().join(relative)

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use multitrans_protocol::operator::{Command, ConversationRecord, LogLine, UsageQuery};
 use multitrans_tests::*;
-use nix::mount::{MsFlags, mount};
 
 fn cpu(host: &Host, user: TestUser) -> u128 {
     host.bill(user, "PROBE").cpu.as_millis()
@@ -238,15 +237,7 @@ fn a_log_is_bounded() {
 #[test]
 fn a_full_disk_stops_no_conversation_and_loses_no_total() {
     let host = host!();
-    std::fs::create_dir(host.path("state")).unwrap();
-    mount(
-        Some("tmpfs"),
-        &host.path("state"),
-        Some("tmpfs"),
-        MsFlags::empty(),
-        Some("size=2m,mode=700"),
-    )
-    .unwrap();
+    host.small_disk("state", "2m");
     host.open_profile("PROBE", "multi-trans", &["probe"], "keep_log = \"always\"");
     let scheduler = host.serve();
     std::fs::write(host.path("state/ballast"), vec![0; 4 << 20]).unwrap_err();
@@ -272,5 +263,4 @@ fn a_full_disk_stops_no_conversation_and_loses_no_total() {
     let scheduler = host.serve();
     assert_eq!(host.bill(ALICE, "PROBE").succeeded, 3);
     scheduler.stop();
-    nix::mount::umount(&host.path("state")).unwrap();
 }

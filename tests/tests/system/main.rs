@@ -9,6 +9,7 @@ mod identity;
 mod lifecycle;
 mod mail;
 mod operating;
+mod readme;
 mod scheduling;
 mod sessions;
 mod stdio;
