@@ -46,7 +46,10 @@ pub fn switch(from: &User, to: &User) -> io::Result<()> {
         let uid = Uid::from_raw(to.uid);
         unistd::setresuid(uid, uid, Uid::from_raw(UNCHANGED))?;
     }
-    Ok(())
+    match (from.uid, from.gid, &from.groups) == (to.uid, to.gid, &to.groups) {
+        true => Ok(()),
+        false => crate::threads::require_one_identity(),
+    }
 }
 
 /// The calls that set all three ids of the calling thread alone, for a child that has only one.

@@ -79,6 +79,14 @@ pub fn absorb_wakes(socket: impl AsFd) -> bool {
     }
 }
 
+/// Zero once the peer has read all that was sent. Otherwise at least as many bytes as it has not.
+pub fn backlog(socket: impl AsFd) -> u64 {
+    let mut size: libc::c_int = 0;
+    // SAFETY: the request stores one `c_int`.
+    unsafe { libc::ioctl(socket.as_fd().as_raw_fd(), libc::TIOCOUTQ, &raw mut size) };
+    size as u64
+}
+
 /// Ends the connection for every holder of either end.
 pub fn hang_up(socket: impl AsFd) {
     let _ = net::shutdown(socket, net::Shutdown::Both);

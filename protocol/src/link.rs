@@ -37,7 +37,7 @@ pub enum Schedule {
     PerUser,
 }
 
-/// Comes with two descriptors: the link's memory, and the pipe behind the shell's output.
+/// Comes with two descriptors: the link's memory, and the socket behind the shell's output.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Briefing {
     pub tp: String,
@@ -119,6 +119,8 @@ pub enum Report {
         /// The shell serves it under the generic ID.
         generic: bool,
     },
+    /// The shell is about to take on this session's user, who can signal it from then on.
+    Switching(SessionId),
     /// The offer was void.
     Skipped(SessionId),
     /// The shell has waited a while for its caller.
@@ -262,7 +264,7 @@ impl DispatcherLink {
         }
     }
 
-    /// Runs `read` on the shell's output pipe, and keeps the count that the shell's readings need.
+    /// Runs `read` on the shell's output, and keeps the count that the shell's readings need.
     pub fn read_output(
         &self,
         total: &mut u64,
@@ -295,13 +297,13 @@ impl ShellLink {
         }
     }
 
-    /// All output so far: what the dispatcher has read, plus what is `unread` in the pipe.
-    /// `None` if the dispatcher was reading at that moment.
+    /// How much output the dispatcher has read, and what `look` saw at the same moment. `None` if
+    /// the dispatcher was reading then.
     #[inline]
-    pub fn output_written(&self, unread: impl FnOnce() -> u64) -> Option<u64> {
+    pub fn output_read<T>(&self, look: impl FnOnce() -> T) -> Option<(u64, T)> {
         let word = self.memory.word(OUTPUT_READ);
         let read = word.load(SeqCst);
-        let unread = unread();
-        (read & READING == 0 && word.load(SeqCst) == read).then(|| read + unread)
+        let seen = look();
+        (read & READING == 0 && word.load(SeqCst) == read).then_some((read, seen))
     }
 }

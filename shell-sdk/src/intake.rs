@@ -3,10 +3,11 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
+use multitrans_os::private::PrivateFd;
 use multitrans_os::socket;
 use multitrans_protocol::bell::Mark;
 use multitrans_protocol::control;
@@ -26,7 +27,7 @@ use crate::{ErrorKind, Result};
 pub struct Attached {
     pub id: SessionId,
     pub memory: Arc<SessionMemory>,
-    pub socket: OwnedFd,
+    pub socket: PrivateFd,
     /// `None` for requests without a user.
     pub persona: Option<Arc<Persona>>,
 }
@@ -42,7 +43,7 @@ pub struct Candidate {
 pub struct Intake {
     sessions: HashMap<SessionId, Arc<Attached>>,
     /// Packets that were read on the way to a wake-up, ahead of their `Order::Attach`.
-    arrived: VecDeque<(Attachment, Vec<OwnedFd>)>,
+    arrived: VecDeque<(Attachment, Vec<PrivateFd>)>,
     packet: Vec<u8>,
     regulars: Regulars,
     patience: Patience,
@@ -181,9 +182,11 @@ impl Intake {
         match socket::receive(&reporter.socket, &mut self.packet, &mut descriptors) {
             Ok(0) => self.must_end = true,
             Ok(1) => {}
-            Ok(length) => self
-                .arrived
-                .push_back((control::decode(&self.packet[..length])?, descriptors)),
+            Ok(length) => {
+                let descriptors = descriptors.into_iter().map(PrivateFd::from).collect();
+                let attachment = control::decode(&self.packet[..length])?;
+                self.arrived.push_back((attachment, descriptors));
+            }
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(false),
             Err(error) => return Err(error.into()),
         }
@@ -195,7 +198,7 @@ impl Intake {
         let missing = || ErrorKind::Protocol.because("a session did not arrive");
         let (Attachment { session: id, user }, descriptors) =
             self.arrived.pop_front().ok_or_else(missing)?;
-        let [memory, socket] = <[OwnedFd; 2]>::try_from(descriptors).map_err(|_| missing())?;
+        let [memory, socket] = <[PrivateFd; 2]>::try_from(descriptors).map_err(|_| missing())?;
         let memory = Arc::new(SessionMemory::map(memory.as_fd())?);
         let persona = user.map(|user| wardrobe.prepare(user));
         self.sessions.insert(

@@ -1,28 +1,30 @@
 //! What a shell tells the dispatcher.
 
-use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use multitrans_os::private::PrivateFd;
 use multitrans_os::{clock, socket, stdio};
 use multitrans_protocol::gate::Standby;
 use multitrans_protocol::link::{Reading, Report, ShellLink, nanoseconds};
+use multitrans_protocol::patience::Patience;
 
 use crate::ErrorKind;
 use crate::intake::Attached;
 
 /// How long a shell waits for its caller before it says so.
 const SILENCE: Duration = Duration::from_millis(100);
-/// The pause while the dispatcher catches up with a full ring.
+/// The pause while the dispatcher catches up.
 const BACKLOG_PAUSE: Duration = Duration::from_micros(200);
 
 /// The shell's end of its link.
 #[derive(Debug)]
 pub struct Reporter {
     pub link: ShellLink,
-    pub socket: OwnedFd,
-    /// The pipe behind stdout and stderr.
-    output: OwnedFd,
+    pub socket: PrivateFd,
+    /// The socket behind stdout and stderr.
+    output: PrivateFd,
+    patience: Patience,
     cpu_reported: Duration,
     started: u64,
 }
@@ -31,11 +33,12 @@ pub struct Reporter {
 pub struct SharedReporter(Arc<Mutex<Reporter>>);
 
 impl SharedReporter {
-    pub fn new(link: ShellLink, socket: OwnedFd, output: OwnedFd) -> Self {
+    pub fn new(link: ShellLink, socket: PrivateFd, output: PrivateFd) -> Self {
         Self(Arc::new(Mutex::new(Reporter {
             link,
             socket,
             output,
+            patience: Patience::default(),
             cpu_reported: Duration::ZERO,
             started: 0,
         })))
@@ -60,7 +63,7 @@ impl Reporter {
         };
         let awaited = match report {
             // Another report follows these, or nothing is decided by them.
-            Report::Ended { .. } | Report::Overhead(_) => false,
+            Report::Ended { .. } | Report::Overhead(_) | Report::Switching(_) => false,
             _ => self.link.peer_bell().ring(),
         };
         if awaited || filling_up || matches!(report, Report::PassedOn(_)) {
@@ -74,15 +77,33 @@ impl Reporter {
     }
 
     pub fn take_reading(&mut self) -> Reading {
-        // What C code has printed belongs to the stretch that ends here.
+        // What has been printed belongs to the stretch that ends here.
         stdio::flush_output();
         let used = clock::cpu_used();
         let cpu = nanoseconds(used.saturating_sub(std::mem::replace(&mut self.cpu_reported, used)));
-        let unread = || rustix::io::ioctl_fionread(&self.output).unwrap_or(0);
+        let output = self.output_written();
+        Reading { cpu, output }
+    }
+
+    /// Waits until the dispatcher has read what is written, which is the only way to count it.
+    fn output_written(&mut self) -> u64 {
+        let mut enough = None;
         loop {
-            match self.link.output_written(unread) {
-                Some(output) => return Reading { cpu, output },
-                None => std::thread::yield_now(),
+            let mut all_read = || {
+                let (read, backlog) = self.link.output_read(|| socket::backlog(&self.output))?;
+                // A child that never stops writing must not keep us here.
+                (backlog == 0 || read >= *enough.get_or_insert(read + backlog)).then_some(read)
+            };
+            let mut read = all_read();
+            if read.is_none() {
+                self.patience.wait(|| {
+                    read = all_read();
+                    read.is_some()
+                });
+            }
+            match read {
+                Some(read) => return read,
+                None => std::thread::sleep(BACKLOG_PAUSE),
             }
         }
     }

@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
+use multitrans_os::private::PrivateFd;
 use multitrans_os::spawn::{LIFELINE_DESCRIPTOR, LINK_DESCRIPTOR};
 use multitrans_os::{capabilities, clock, inherited, socket};
 use multitrans_protocol::control;
@@ -98,13 +99,17 @@ impl Shell {
         let [memory, output] =
             <[OwnedFd; 2]>::try_from(descriptors).map_err(|_| not_scheduled())?;
         // It must stay open for as long as the process lives.
-        std::mem::forget(inherited::take(LIFELINE_DESCRIPTOR)?);
+        std::mem::forget(PrivateFd::from(inherited::take(LIFELINE_DESCRIPTOR)?));
         if briefing.switches {
             capabilities::confine_to_this_process()?;
         }
         Ok(Self {
             briefing,
-            reporter: SharedReporter::new(ShellLink::map(memory.as_fd())?, link, output),
+            reporter: SharedReporter::new(
+                ShellLink::map(memory.as_fd())?,
+                link.into(),
+                output.into(),
+            ),
             intake: Intake::new(),
             wardrobe: None,
             events: None,
@@ -354,6 +359,9 @@ impl Shell {
         // The switch comes first: the last caller can signal us until then, and must not be able
         // to kill a request that is already someone else's.
         let persona = candidate.session.persona.as_ref().filter(|_| !generic);
+        if persona.is_some_and(|persona| persona.user.uid != wardrobe.worn().user.uid) {
+            reporter.report(Report::Switching(candidate.session.id));
+        }
         wardrobe.wear(&persona.unwrap_or(wardrobe.own()).clone());
         if !self.intake.take(&candidate, reporter) {
             return false;

@@ -118,6 +118,7 @@ impl Dispatcher {
         match self.policy.class(class).cancel(
             id,
             ErrorKind::Cancelled.because(format!("{by} cancelled conversation {id}")),
+            only_of.is_some(),
             self.now,
         ) {
             true => Ok(()),

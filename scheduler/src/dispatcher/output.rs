@@ -1,8 +1,13 @@
 //! A shell's stdout and stderr, cut exactly where one conversation ends and the next begins.
+//!
+//! They are a socket. A writer can hold a pipe's lock for as long as it likes, and so stop its reader.
 
-use std::io::{self, PipeReader, Read};
+use std::io::{self, Read};
+use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
 
+use multitrans_os::socket;
 use multitrans_protocol::link::DispatcherLink;
 
 use crate::ledger::MOST_LINE;
@@ -10,14 +15,14 @@ use crate::ledger::MOST_LINE;
 /// How much of one conversation's output is held until its outcome is known: the newest.
 const MOST_HELD: usize = 64 << 10;
 const CHUNK: usize = 32 << 10;
-/// The most that a pipe can be made to hold, which is all that a reading can still have unread.
-const MOST_IN_PIPE: usize = 1 << 20;
+/// More than the socket holds, which is all that a reading can still have unread.
+const MOST_UNREAD: usize = 1 << 20;
 const LAST_LINES: usize = 10;
 const LAST_BYTES: usize = 2048;
 
 pub struct Output {
-    pipe: PipeReader,
-    /// How much has been read from the pipe in all. `held` is the end of that.
+    socket: UnixStream,
+    /// How much has been read in all. `held` is the end of that.
     total: u64,
     held: Vec<u8>,
     dropped: u64,
@@ -27,11 +32,13 @@ pub struct Output {
 
 impl Output {
     pub fn new() -> io::Result<(Self, OwnedFd)> {
-        let (pipe, writer) = io::pipe()?;
-        rustix::io::ioctl_fionbio(&pipe, true)?;
+        let (socket, writer) = UnixStream::pair()?;
+        socket.set_nonblocking(true)?;
+        socket.shutdown(Shutdown::Write)?;
+        socket::refuse_descriptors(&socket);
         Ok((
             Self {
-                pipe,
+                socket,
                 total: 0,
                 held: Vec::new(),
                 dropped: 0,
@@ -45,7 +52,7 @@ impl Output {
     pub fn read(&mut self, link: &DispatcherLink) -> Option<usize> {
         let mut chunk = [0; CHUNK];
         let length = link
-            .read_output(&mut self.total, || self.pipe.read(&mut chunk))
+            .read_output(&mut self.total, || self.socket.read(&mut chunk))
             .ok()?;
         self.held.extend_from_slice(&chunk[..length]);
         Some(length)
@@ -56,7 +63,7 @@ impl Output {
     }
 
     fn read_until(&mut self, link: &DispatcherLink, end: u64) {
-        let end = end.min(self.total + MOST_IN_PIPE as u64);
+        let end = end.min(self.total + MOST_UNREAD as u64);
         while self.total < end && self.read(link).is_some_and(|length| length > 0) {}
     }
 
@@ -120,6 +127,6 @@ impl Output {
 
 impl AsFd for Output {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.pipe.as_fd()
+        self.socket.as_fd()
     }
 }

@@ -58,6 +58,8 @@ impl Dispatcher {
         };
         if shell.output.read(&shell.link) == Some(0) {
             self.poller.remove(&shell.output);
+            // If it lives on, then a caller's program has shut its output for everyone.
+            self.policy.class(id.class()).spoiled(id);
         }
         // Reports first: they say where one conversation's output ends.
         self.read_reports(id);
@@ -165,8 +167,15 @@ impl Dispatcher {
                 generic,
             } => {
                 between_conversations?;
+                let class = self.policy.class(id.class());
+                (follow_on.is_none() || !class.shell(id)?.has_overstayed(self.now)).then_some(())?;
                 let at = self.believe(at);
                 self.on_start(id, session, at, follow_on, generic)?;
+            }
+            Report::Switching(session) => {
+                between_conversations?;
+                let user = shell.attached.get(&session)?.session.grant.account.user.uid;
+                self.policy.class(id.class()).exposed(id, user, self.now);
             }
             Report::Skipped(session) => {
                 let ticket = shell

@@ -6,6 +6,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::rc::Rc;
 use std::sync::Arc;
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 use multitrans_os::socket;
@@ -62,10 +63,11 @@ pub struct Session {
 }
 
 impl Session {
-    pub fn with_descriptors(
+    /// The memory's, and the socket.
+    pub fn with_descriptors<T>(
         &self,
-        send: impl FnOnce(&[BorrowedFd<'_>]) -> io::Result<()>,
-    ) -> io::Result<()> {
+        send: impl FnOnce(&[BorrowedFd<'_>]) -> io::Result<T>,
+    ) -> io::Result<T> {
         match &self.file {
             Some(file) => send(&[file.as_fd(), self.socket.as_fd()]),
             None => send(&[self.memory.raw().reopen()?.as_fd(), self.socket.as_fd()]),
@@ -100,6 +102,7 @@ pub struct Sessions {
     /// Past this many, sessions give up their memory's descriptor.
     most_with_file: usize,
     pub next_sweep: Option<Time>,
+    discarder: Option<JoinHandle<()>>,
 }
 
 impl Sessions {
@@ -121,6 +124,7 @@ impl Sessions {
                 most
             },
             next_sweep: None,
+            discarder: None,
         }
     }
 
@@ -132,6 +136,23 @@ impl Sessions {
         self.watched
             .iter()
             .any(|session| is_ours_to_queue(session.memory.gate().load()))
+    }
+
+    /// On a thread of its own, and one at most, since a caller can hold the memory's lock.
+    fn discard_rings(&mut self, sessions: &[Rc<Session>]) {
+        if sessions.is_empty()
+            || self
+                .discarder
+                .as_ref()
+                .is_some_and(|last| !last.is_finished())
+        {
+            return;
+        }
+        let map =
+            |session: &Rc<Session>| session.with_descriptors(|all| SessionMemory::map(all[0]));
+        let memories = Vec::from_iter(sessions.iter().flat_map(map));
+        let discard = move || memories.iter().for_each(SessionMemory::discard_rings);
+        self.discarder = std::thread::Builder::new().spawn(discard).ok();
     }
 
     pub fn note_use(&mut self, session: &Session, now: Time) {
@@ -462,8 +483,8 @@ impl Dispatcher {
                 _ => {}
             }
         }
+        self.sessions.discard_rings(&heavy);
         for session in heavy {
-            session.memory.discard_rings();
             self.close_session(&session);
         }
         self.sessions.doorbells.retain(|_, doorbell| {

@@ -216,18 +216,30 @@ impl Class {
         self.queue.remove(request).is_some()
     }
 
-    /// Returns false if the conversation is neither waiting nor running.
-    pub fn cancel(&mut self, request: RequestId, error: Error, now: Time) -> bool {
+    /// Returns false if the conversation is neither waiting nor running. A user who costs a shared
+    /// shell its life this way is `held_to_account` as for any other.
+    pub fn cancel(
+        &mut self,
+        request: RequestId,
+        error: Error,
+        held_to_account: bool,
+        now: Time,
+    ) -> bool {
         if self.withdraw(request) {
             self.actions.push(Action::Refuse { request, error });
             return true;
         }
         let running = |shell: &Shell| shell.run().is_some_and(|run| run.request == request);
-        self.shells
-            .iter()
-            .position(running)
-            .map(|index| self.interrupt(index, error, now))
-            .is_some()
+        let Some(index) = self.shells.iter().position(running) else {
+            return false;
+        };
+        self.interrupt(index, error, now);
+        let shell = &self.shells[index];
+        let is_lost = shell.killed && shell.tp.kind == Kind::Shared;
+        if let Some(user) = shell.last_user.filter(|_| held_to_account && is_lost) {
+            self.strike(shell.pool.tp, user, now);
+        }
+        true
     }
 
     pub fn shell(&mut self, id: ShellId) -> Option<&mut Shell> {
@@ -290,6 +302,20 @@ impl Class {
         }
     }
 
+    /// The shell runs as `user` from now on, whether or not their request then starts.
+    pub fn exposed(&mut self, id: ShellId, user: Uid, now: Time) {
+        if let Some(shell) = self.shell(id) {
+            (shell.last_user, shell.exposed) = (Some(user), Some(now));
+        }
+    }
+
+    /// Has a shared shell replaced, if a caller could have done this to it.
+    pub fn spoiled(&mut self, id: ShellId) {
+        if let Some(shell) = self.shell(id) {
+            shell.outdated |= shell.is_live() && shell.tp.kind == Kind::Shared && shell.served > 0;
+        }
+    }
+
     /// The offer is void, and its request is gone.
     pub fn skipped(&mut self, id: ShellId, request: RequestId) {
         self.shell(id).and_then(|shell| shell.take_offer(request));
@@ -340,6 +366,7 @@ impl Class {
         let shell = self.shells.remove(self.index_of(id)?);
         let starting = shell.phase == Phase::Starting;
         if shell.served == 0
+            && shell.exposed.is_none()
             && (shell.is_live() && now - shell.born < INFANCY
                 || starting && (shell.is_live() || shell.killed))
         {
@@ -348,8 +375,7 @@ impl Class {
             return Some(error);
         }
         let in_reach = shell.run().is_some()
-            || shell
-                .finished
+            || (shell.finished.max(shell.exposed))
                 .is_some_and(|at| now.saturating_sub(at) < AFTERMATH);
         if let Some(user) = shell
             .last_user
@@ -429,17 +455,20 @@ impl Class {
     pub(super) fn start_shell(
         &mut self,
         pool: Pool,
-        for_request: Option<RequestId>,
+        for_request: Option<&Request>,
         now: Time,
     ) -> Option<ShellId> {
         let tp = &self.tps.get(&pool.tp)?.tp;
         self.shells_started += 1;
         let shell = ShellId((self.id.0 as u64) << ShellId::CLASS_SHIFT | self.shells_started);
-        self.shells.push(Shell::new(shell, pool, tp, now));
+        self.shells.push(Shell {
+            last_user: pool.owner.and(for_request).map(|request| request.user),
+            ..Shell::new(shell, pool, tp, now)
+        });
         self.actions.push(Action::Start {
             shell,
             pool,
-            for_request,
+            for_request: for_request.map(|request| request.id),
         });
         Some(shell)
     }

@@ -179,7 +179,7 @@ impl Class {
             return false;
         }
         let shell = match self.has_room() {
-            true => self.start_shell(request.pool, Some(request.id), now),
+            true => self.start_shell(request.pool, Some(request), now),
             false => self.make_room(request, has, claims, now),
         };
         claims.shells.extend(shell);

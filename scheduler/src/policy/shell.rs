@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use multitrans_protocol::link::Leave;
 
+use super::enforcement::CLEAN_UP_TIME;
 use super::{Kind, Pool, Request, RequestId, ShellId, Time, Tp, Uid};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,6 +59,8 @@ pub struct Shell {
     pub ending: Option<Time>,
     /// When it last finished a conversation.
     pub finished: Option<Time>,
+    /// When it last took on the identity of `last_user`.
+    pub exposed: Option<Time>,
     pub killed: bool,
     pub unreachable: bool,
     /// When it was last measured, and how many conversations it had served then.
@@ -89,6 +92,7 @@ impl Shell {
             outdated: false,
             ending: None,
             finished: None,
+            exposed: None,
             killed: false,
             unreachable: false,
             measured: (now, 0),
@@ -120,6 +124,12 @@ impl Shell {
         self.ending.is_none()
     }
 
+    /// It was told to end long ago, and no honest shell would begin more work.
+    pub fn has_overstayed(&self, now: Time) -> bool {
+        self.ending
+            .is_some_and(|ending| ending + CLEAN_UP_TIME < now)
+    }
+
     pub fn is_idle(&self) -> bool {
         self.phase == Phase::Ready && self.offers.is_empty() && self.is_live()
     }
@@ -134,7 +144,10 @@ impl Shell {
     }
 
     pub fn works_for(&self, user: Uid) -> bool {
-        self.run().is_some_and(|run| run.user == user)
+        // A user can make their own shell claim to be busy.
+        let is_kept_busy = self.pool.owner.is_some() && self.phase == Phase::Away && self.is_live();
+        (is_kept_busy && self.last_user == Some(user))
+            || self.run().is_some_and(|run| run.user == user)
             || self.offers.iter().any(|offer| offer.request.user == user)
     }
 

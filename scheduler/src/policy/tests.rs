@@ -501,3 +501,58 @@ fn follow_ons_stop_while_anyone_waits() {
     world.call(2, 1, ms(1));
     assert_eq!(world.class().shells[0].leave.conversations, 0);
 }
+
+#[test]
+fn a_user_who_keeps_costing_shells_their_lives_waits_and_nobody_else_does() {
+    type Harm = fn(&mut World, ShellId);
+    let before_a_start: Harm = |world, shell| {
+        let now = world.now;
+        world.class().exposed(shell, 1, now);
+        world.crash(shell, false);
+    };
+    let by_cancelling: Harm = |world, _| {
+        let (request, now) = (world.call(1, 0, ms(500)), world.now);
+        assert!(
+            world
+                .class()
+                .cancel(request, ErrorKind::Cancelled.into(), true, now)
+        );
+    };
+    for harm in [before_a_start, by_cancelling] {
+        let settings = Settings {
+            min: 1,
+            max: 1,
+            ..Settings::default()
+        };
+        let mut world = World::new(settings, Recycle::default());
+        for _ in 0..3 {
+            world.pass(ms(10));
+            let shell = *world.processes.keys().next().unwrap();
+            harm(&mut world, shell);
+            world.settle();
+        }
+        let requests = [1, 2].map(|user| world.call(user, 0, ms(1)));
+        world.pass(ms(1000));
+        let [culprit, bystander] = requests.map(|request| world.wait_of(request));
+        assert!(
+            culprit >= ms(200) && bystander <= ms(10),
+            "{culprit:?}, {bystander:?}"
+        );
+    }
+}
+
+#[test]
+fn a_user_cannot_fill_a_class_with_shells_that_claim_to_be_busy() {
+    let mut world = World::with_max(3);
+    for _ in 0..3 {
+        world.call(1, 2, ms(1));
+        world.pass(ms(100));
+        for shell in Vec::from_iter(world.processes.keys().copied()) {
+            let now = world.now;
+            world.class().freed(shell, false, now);
+        }
+    }
+    let request = world.call(2, 2, ms(1));
+    world.pass(ms(100));
+    assert_eq!(world.wait_of(request), START_TIME);
+}

@@ -32,6 +32,12 @@ impl Server {
         let Ok(hello) = timeout(PEER_TIME, read_hello(&mut stream)).await else {
             return;
         };
+        // An answer can be large, and is held until it is read.
+        let is_rationed = matches!(hello, Ok(Hello::Operate(_))) && most != u32::MAX;
+        let _turn = match is_rationed {
+            true => Some(seat.take_turn().await),
+            false => None,
+        };
         let answer = match hello {
             Ok(Hello::Session { target, principal }) => match self
                 .admission

@@ -15,7 +15,7 @@ use multitrans_os::spawn::{Child, Launch};
 use multitrans_profiles::{Io, Profile, SEARCH_PATH, check_program};
 use multitrans_protocol::control::SOCKET_VARIABLE;
 use multitrans_protocol::link::SHELL_VARIABLE;
-use rustix::process::{Resource, Rlimit};
+use rustix::process::{Resource, Rlimit, getrlimit};
 
 use super::cgroup::Cgroup;
 use super::{Job, Supervisor};
@@ -49,6 +49,17 @@ impl Supervisor {
             .map(|cgroups| cgroups.make(job.id, profile.limits.memory));
         let cgroup = cgroup.transpose().context("can't make its cgroup")?;
         let mut limits = vec![(Resource::Nofile, self.open_files)];
+        if ceiling.is_some() {
+            // A core holds all callers' data. A limit of 1 also keeps it from a piped handler.
+            let most = Some(getrlimit(Resource::Core).maximum.unwrap_or(1).min(1));
+            limits.push((
+                Resource::Core,
+                Rlimit {
+                    current: most,
+                    maximum: most,
+                },
+            ));
+        }
         if let Some(bytes) = profile.limits.memory.filter(|_| {
             !self
                 .cgroups

@@ -125,9 +125,11 @@ impl Supervisor {
         };
         dispatcher.tell(move |dispatcher| dispatcher.shell_spawned(id, process));
 
-        let kill_tree = || match &cgroup {
-            Some(cgroup) if cgroup.kill().is_ok() => {}
-            _ => tree::kill(pid, &launch::marker(id)),
+        let kill_tree = || async {
+            match &cgroup {
+                Some(cgroup) if cgroup.kill().is_ok() => {}
+                _ => tree::kill(pid, &launch::marker(id)).await,
+            }
         };
         let (mut killed, mut stopped) = (false, false);
         // The child is not reaped yet, so its pid can't come to mean another process.
@@ -149,7 +151,7 @@ impl Supervisor {
                 // A caller can stop the shell that runs as them, and must not keep it that way.
                 Ok(WaitStatus::Stopped(..)) if !stopped => {
                     stopped = true;
-                    kill_tree();
+                    kill_tree().await;
                 }
                 Ok(_) => {}
                 // A real-time signal has no name here.
@@ -162,13 +164,13 @@ impl Supervisor {
                 _ = children.recv() => {}
                 _ = &mut kill, if !killed => {
                     killed = true;
-                    kill_tree();
+                    kill_tree().await;
                 }
             }
         };
         let _ = killpg(pid, Signal::SIGKILL);
         if cgroup.is_some() || !clean {
-            kill_tree();
+            kill_tree().await;
         }
         drop(lifeline);
         self.pids().remove(&pid);

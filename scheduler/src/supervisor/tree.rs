@@ -7,9 +7,13 @@ use std::time::Duration;
 use multitrans_protocol::link::SHELL_VARIABLE;
 use nix::sys::signal::{Signal, kill as send_signal};
 use nix::unistd::Pid;
+use tokio::sync::Mutex;
+use tokio::task::spawn_blocking;
+use tokio::time::timeout;
 
 /// How often the tree is searched again for what was forked during the last search.
 const MOST_SEARCHES: usize = 8;
+const MARKER_SEARCH_TIME: Duration = Duration::from_secs(2);
 
 /// The fields of `/proc/PID/stat` from the third on. The second may hold any text.
 fn stat(pid: impl std::fmt::Display) -> Option<Vec<String>> {
@@ -46,16 +50,20 @@ pub fn is_zombie(pid: Pid) -> bool {
 
 /// Kills the shell's descendants, the members of its session, and whatever has inherited its
 /// `marker`. A process that sheds all three escapes; only a cgroup prevents that.
-pub fn kill(shell: Pid, marker: &str) {
-    let marker = format!("{SHELL_VARIABLE}={marker}");
-    let mut tree = HashSet::from([shell.as_raw()]);
+pub async fn kill(shell: Pid, marker: &str) {
     // Stopped first, so that no parent dies, and disowns its children, before they are found.
     let _ = send_signal(shell, Signal::SIGSTOP);
+    let mut tree = HashSet::from([shell.as_raw()]);
+    let marked = timeout(
+        MARKER_SEARCH_TIME,
+        marked(format!("{SHELL_VARIABLE}={marker}")),
+    )
+    .await;
+    let marked = marked.ok().flatten().unwrap_or_default();
     for _ in 0..MOST_SEARCHES {
         let before = tree.len();
-        let processes = fs::read_dir("/proc").into_iter().flatten().flatten();
-        for pid in processes.filter_map(|entry| entry.file_name().to_str()?.parse::<i32>().ok()) {
-            if !tree.contains(&pid) && belongs(pid, &tree, &marker) {
+        for pid in processes() {
+            if !tree.contains(&pid) && (marked.contains(&pid) || is_related(pid, &tree)) {
                 tree.insert(pid);
                 let _ = send_signal(Pid::from_raw(pid), Signal::SIGSTOP);
             }
@@ -69,24 +77,31 @@ pub fn kill(shell: Pid, marker: &str) {
     }
 }
 
-fn belongs(pid: i32, tree: &HashSet<i32>, marker: &str) -> bool {
+fn processes() -> impl Iterator<Item = i32> {
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+}
+
+/// Any user can make the reading of their environment hang, so only one thread at a time tries.
+async fn marked(marker: String) -> Option<HashSet<i32>> {
+    static SEARCHING: Mutex<()> = Mutex::const_new(());
+    let searching = SEARCHING.lock().await;
+    let has_marker = move |pid: &i32| {
+        let environment = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
+        let mut entries = environment.split(|&byte| byte == 0);
+        entries.any(|entry| entry == marker.as_bytes())
+    };
+    let search = spawn_blocking(move || {
+        let _searching = searching;
+        processes().filter(has_marker).collect()
+    });
+    search.await.ok()
+}
+
+fn is_related(pid: i32, tree: &HashSet<i32>) -> bool {
     const PARENT: usize = 1;
     const SESSION: usize = 3;
-    let Some(fields) = stat(pid) else {
-        return false;
-    };
-    let related = |field: usize| {
-        fields
-            .get(field)
-            .and_then(|id| id.parse().ok())
-            .is_some_and(|id| tree.contains(&id))
-    };
-    let marked = |environment: Vec<u8>| {
-        environment
-            .split(|&byte| byte == 0)
-            .any(|entry| entry == marker.as_bytes())
-    };
-    related(PARENT)
-        || related(SESSION)
-        || fs::read(format!("/proc/{pid}/environ")).is_ok_and(marked)
+    let fields = stat(pid).unwrap_or_default();
+    let ids = [PARENT, SESSION].map(|field| fields.get(field)?.parse().ok());
+    ids.iter().flatten().any(|id| tree.contains(id))
 }

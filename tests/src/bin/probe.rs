@@ -13,6 +13,7 @@ use std::{fs, thread};
 
 use multitrans_os::clock;
 use multitrans_sdk::{Outcome, Shell};
+use nix::sys::resource::{Resource, setrlimit};
 use nix::unistd::{self, AccessFlags, Gid, Uid};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
@@ -136,6 +137,10 @@ fn obey(line: &str) -> Result<String> {
         "setgid" => unistd::setegid(Gid::from_raw(argument.parse()?))?,
         "setgroups" => unistd::setgroups(&[Gid::from_raw(argument.parse()?)])?,
         "print" => eprintln!("{argument}"),
+        "print-unfinished" => print!("{argument}"),
+        "shut-output" => rustix::net::shutdown(std::io::stderr(), rustix::net::Shutdown::Both)?,
+        "refuse-signals" => setrlimit(Resource::RLIMIT_SIGPENDING, 0, 0)?,
+        "forked-sockets" => return forked_sockets(),
         "exit" => std::process::exit(argument.parse()?),
         "hold" => drop(vec![1u8; argument.parse::<usize>()? << 20].leak()),
         "await" => multitrans_tests::wait_until(argument, || fs::exists(argument).unwrap_or(false)),
@@ -157,6 +162,27 @@ fn obey(line: &str) -> Result<String> {
         _ => return Err(format!("unknown command {command:?}").into()),
     }
     Ok(String::new())
+}
+
+/// How many sockets, beside stdout and stderr, a child has that does not exec.
+fn forked_sockets() -> Result<String> {
+    #[expect(unsafe_code, reason = "it plays a TP that forks")]
+    // SAFETY: the child makes only system calls.
+    let unistd::ForkResult::Parent { child } = (unsafe { unistd::fork() })? else {
+        let is_socket = |number: &i32| {
+            let (mut kind, mut length) = (0, size_of::<i32>() as u32);
+            let (level, name) = (nix::libc::SOL_SOCKET, nix::libc::SO_TYPE);
+            #[expect(unsafe_code, reason = "no value owns these descriptors")]
+            // SAFETY: the pointer and the length describe one live integer.
+            let result = unsafe {
+                nix::libc::getsockopt(*number, level, name, (&raw mut kind).cast(), &mut length)
+            };
+            let _: i32 = kind;
+            result == 0
+        };
+        std::process::exit((3..1024).filter(is_socket).count() as i32);
+    };
+    Ok(format!("{:?}", nix::sys::wait::waitpid(child, None)?))
 }
 
 /// The distinct lines about ids among all threads, as the kernel shows them.

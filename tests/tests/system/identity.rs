@@ -442,3 +442,35 @@ fn what_another_user_could_alter_is_refused_by_its_path() {
         );
     }
 }
+
+#[test]
+fn a_switch_that_misses_a_thread_ends_the_shell() {
+    let host = host!();
+    let _scheduler = probe_host(&host, "");
+    let shell = ask(&host, ALICE, "pid\nrefuse-signals").parse().unwrap();
+    assert_eq!(ask(&host, BOB, "ids"), ids(BOB, "22000 22002"));
+    wait_until("the shell to end", || !is_running(shell));
+}
+
+#[test]
+fn a_forked_child_has_no_session_and_a_shared_shell_leaves_no_core() {
+    let host = host!();
+    let _scheduler = probe_host(&host, "");
+    assert!(ask(&host, ALICE, "forked-sockets").ends_with(", 0)"));
+    assert_eq!(ask(&host, ALICE, "sh ulimit -Hc"), "0\n");
+}
+
+#[test]
+fn one_callers_output_neither_reaches_nor_silences_the_next() {
+    let host = host!();
+    let _scheduler = probe_host(&host, "keep_log = 'always'");
+    ask(&host, ALICE, "print-unfinished for alice alone");
+    let shell = ask(&host, BOB, "print for bob\npid\nshut-output")
+        .parse()
+        .unwrap();
+    let log = |user| host.run(user, &["logs", "PROBE"]).succeeds();
+    assert!(log(ALICE).contains("for alice alone") && !log(BOB).contains("alice"));
+    wait_until("a new shell", || !is_running(shell));
+    ask(&host, ALICE, "print heard again");
+    assert_mentions!(log(ALICE), "heard again");
+}
