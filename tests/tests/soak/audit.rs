@@ -1,0 +1,106 @@
+//! The checks between rounds: usage, leaks and orphans.
+
+use std::collections::HashMap;
+use std::fs;
+use std::time::Duration;
+
+use multitrans_protocol::operator::{Command, UsageQuery, UsageRow};
+use multitrans_tests::*;
+
+use crate::site::{Site, TPS, USERS};
+use crate::tally::{Outcome, Tally};
+
+/// Usage is written once a second, and a loaded machine may take as long again.
+const MOST_LOSS: Duration = Duration::from_secs(2);
+
+/// Conversations that ran, by user and TP.
+pub type Billed = HashMap<(String, String), u64>;
+
+pub fn billed(host: &Host) -> Billed {
+    host.await_load(0, 0);
+    let query = UsageQuery {
+        by_user: true,
+        by_tp: true,
+        ..UsageQuery::default()
+    };
+    let entry = |row: UsageRow| {
+        let count = row.totals.conversations();
+        ((row.user.unwrap(), row.tp.unwrap()), count)
+    };
+    let rows: Vec<UsageRow> = host.operate(Command::Usage(query));
+    rows.into_iter().map(entry).collect()
+}
+
+/// Each user pays for every call that succeeded, and for none that never ran.
+pub fn usage(host: &Host, before: &Billed, tally: &Tally) {
+    let (after, mut unbilled) = (billed(host), 0);
+    for (tp, (name, _)) in TPS.into_iter().enumerate() {
+        for (index, user) in USERS.iter().enumerate() {
+            let key = (user.name.to_owned(), name.to_owned());
+            let billed = after.get(&key).unwrap_or(&0) - before.get(&key).unwrap_or(&0);
+            let least = tally.count(tp, index, Outcome::Succeeded);
+            let most = least + tally.count(tp, index, Outcome::MayHaveRun);
+            assert!(
+                billed <= most,
+                "{key:?} made {most} calls, and pays for {billed}"
+            );
+            unbilled += least.saturating_sub(billed);
+        }
+    }
+    let killed_at = *tally.scheduler_killed_at.lock().unwrap();
+    let excused = killed_at.map_or(0, |time| tally.calls_before(time, MOST_LOSS));
+    assert!(
+        unbilled <= excused,
+        "{unbilled} calls were not billed, and {excused} may be lost"
+    );
+}
+
+pub fn descriptors(pid: u32) -> usize {
+    fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count()
+}
+
+fn private_kib(pid: u32) -> u64 {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    let line = status
+        .lines()
+        .find_map(|line| line.strip_prefix("RssAnon:"));
+    line.unwrap().trim_end_matches("kB").trim().parse().unwrap()
+}
+
+/// The descriptors, and the KiB of private memory, that the scheduler and the gateway hold.
+pub type Footprint = [[u64; 2]; 2];
+
+pub fn footprint(site: &Site<'_>) -> Footprint {
+    let pids = [site.scheduler().pid(), site.gateway_pid()];
+    [
+        pids.map(|pid| descriptors(pid) as u64),
+        pids.map(private_kib),
+    ]
+}
+
+/// Pools and caches fill in the first half of the rounds. The second half may need a tenth more.
+pub fn flat(footprints: &[Footprint]) {
+    let (early, late) = footprints.split_at(footprints.len().div_ceil(2));
+    for (what, whose) in [(0, 0), (0, 1), (1, 0), (1, 1)] {
+        let most = |rounds: &[Footprint]| rounds.iter().map(|one| one[what][whose]).max();
+        let allowed = most(early).map(|most| most + most / 10);
+        assert!(most(late) <= allowed, "it has grown: {footprints:?}");
+    }
+}
+
+/// Waits until the test's mount namespace has no process but the test and those `expected`.
+pub fn no_orphans(expected: &[u32]) {
+    let own = fs::read_link("/proc/thread-self/ns/mnt").unwrap();
+    let is_orphan = |pid: &u32| {
+        fs::read_link(format!("/proc/{pid}/ns/mnt")).is_ok_and(|theirs| theirs == own)
+            && *pid != std::process::id()
+            && !expected.contains(pid)
+    };
+    wait_until("every shell and helper to end", || {
+        let names = fs::read_dir("/proc")
+            .unwrap()
+            .map(|entry| entry.unwrap().file_name());
+        let mut pids = names.filter_map(|name| name.to_str()?.parse().ok());
+        !pids.any(|pid| is_orphan(&pid))
+    });
+}

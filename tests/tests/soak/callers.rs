@@ -1,0 +1,184 @@
+//! The callers: by the SDK, over HTTP, and through the durable queue. Each checks every reply.
+
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::os::unix::net::UnixStream;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread::Scope;
+use std::time::{Duration, Instant};
+
+use fastrand::Rng;
+use multitrans_sdk::queue::{self, Queue};
+use multitrans_sdk::{Allocate, ErrorKind};
+use multitrans_tests::*;
+
+use crate::site::{PROXY, TPS, USERS};
+use crate::tally::{Outcome, Tally};
+
+/// The pause after a refusal, as a caller with manners makes.
+const BACK_OFF: Duration = Duration::from_millis(10);
+/// Keeps the results of ten minutes within the small disk.
+const DURABLE_PAUSE: Duration = Duration::from_millis(5);
+
+/// Ends the round when it is dropped, as it also is by a panic.
+pub struct Stop<'a>(&'a Tally);
+
+impl Drop for Stop<'_> {
+    fn drop(&mut self) {
+        self.0.stop.store(true, Relaxed);
+    }
+}
+
+pub fn start<'scope>(
+    scope: &'scope Scope<'scope, '_>,
+    host: &'scope Host,
+    tally: &'scope Tally,
+    random: &mut Rng,
+) -> Stop<'scope> {
+    type Caller = fn(&Host, &Tally, usize, Rng);
+    let kinds: [(Caller, usize); 3] = [(by_sdk, USERS.len()), (over_http, 4), (durably, 2)];
+    for (caller, count) in kinds {
+        for index in 0..count {
+            let random = random.fork();
+            scope.spawn(move || {
+                let _stop = Stop(tally);
+                caller(host, tally, index, random);
+            });
+        }
+    }
+    Stop(tally)
+}
+
+/// A request, and the only right reply to it.
+fn question(user: usize, padding: usize, random: &mut Rng) -> (String, String) {
+    let token = format!(" {:x}{}", random.u64(..), "x".repeat(padding));
+    let uid = USERS[user].uid;
+    (format!("uid\nsay {token}"), format!("{uid}{token}"))
+}
+
+#[track_caller]
+fn check(reply: &[u8], expected: &str, from: &str) {
+    let reply = String::from_utf8_lossy(reply);
+    assert!(
+        reply == expected,
+        "{from} said {reply:.80}, not {expected:.80}"
+    );
+}
+
+fn by_sdk(host: &Host, tally: &Tally, user: usize, mut random: Rng) {
+    USERS[user].take_over_thread();
+    let client = host.client();
+    while tally.goes_on() {
+        let tp = random.usize(..TPS.len());
+        let (name, most) = TPS[tp];
+        for _ in (0..random.u32(1..=most)).take_while(|_| tally.goes_on()) {
+            let overflows_the_ring = name == "RUST" && random.u32(..5000) == 0;
+            let padding = if overflows_the_ring { 400_000 } else { 0 };
+            let (request, expected) = question(user, padding, &mut random);
+            let start = Instant::now();
+            match client.call(Allocate::tp(name).within(PATIENCE), request.as_bytes()) {
+                Ok(reply) => {
+                    check(&reply, &expected, name);
+                    tally.note(tp, user, Outcome::Succeeded);
+                }
+                Err(error) => {
+                    assert!(start.elapsed() < PATIENCE, "{name} hung: {error}");
+                    tally.note(tp, user, excusable(&error));
+                    std::thread::sleep(BACK_OFF);
+                    break;
+                }
+            }
+        }
+    }
+}
+
+/// No fault is a reason to say that a TP is unknown, or a user not allowed.
+fn excusable(error: &multitrans_sdk::Error) -> Outcome {
+    use ErrorKind::*;
+    match error.kind() {
+        Unreachable | StartFailed | TryLater => Outcome::NeverRan,
+        Abended | TimedOut | LinkLost => Outcome::MayHaveRun,
+        _ => panic!("{error}"),
+    }
+}
+
+/// The user changes with every request on a connection.
+fn over_http(host: &Host, tally: &Tally, _: usize, mut random: Rng) {
+    PROXY.take_over_thread();
+    while tally.goes_on() {
+        let mut connection = UnixStream::connect(host.path("http")).map(BufReader::new);
+        while let Some(connection) = connection.as_mut().ok().filter(|_| tally.goes_on()) {
+            let (tp, user) = (random.usize(..4), random.usize(..USERS.len()));
+            let (request, expected) = question(user, 0, &mut random);
+            match post(connection, TPS[tp].0, USERS[user].name, &request) {
+                Ok((200, reply)) => {
+                    check(&reply, &expected, "the gateway");
+                    tally.note(tp, user, Outcome::Succeeded);
+                    tally.over_http.fetch_add(1, Relaxed);
+                    continue;
+                }
+                Ok((503, _)) => tally.note(tp, user, Outcome::NeverRan),
+                Ok((502 | 504, _)) => tally.note(tp, user, Outcome::MayHaveRun),
+                Ok((status, text)) => panic!("{status}: {}", String::from_utf8_lossy(&text)),
+                Err(error) => {
+                    assert_ne!(error.kind(), io::ErrorKind::WouldBlock, "the gateway hung");
+                    tally.note(tp, user, Outcome::MayHaveRun);
+                }
+            }
+            break;
+        }
+        std::thread::sleep(BACK_OFF);
+    }
+}
+
+fn post(
+    connection: &mut BufReader<UnixStream>,
+    tp: &str,
+    user: &str,
+    body: &str,
+) -> io::Result<(u16, Vec<u8>)> {
+    let request = format!(
+        "POST /tp/{tp} HTTP/1.1\r\nHost: soak\r\nX-Remote-User: {user}\r\n\
+         Content-Length: {}\r\n\r\n{body}",
+        body.len()
+    );
+    connection.get_ref().set_read_timeout(Some(PATIENCE))?;
+    connection.get_mut().write_all(request.as_bytes())?;
+    let mut head = String::new();
+    while !head.ends_with("\r\n\r\n") {
+        if connection.read_line(&mut head)? == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+    }
+    // A reply whose shell was stopped before its end is streamed, and has no length.
+    let length = head
+        .lines()
+        .find_map(|line| line.strip_prefix("content-length: "));
+    let mut body = vec![0; length.ok_or(io::ErrorKind::Unsupported)?.parse().unwrap()];
+    connection.read_exact(&mut body)?;
+    Ok((head[9..12].parse().unwrap(), body))
+}
+
+/// Puts a few requests, and then requires the reply to each.
+fn durably(host: &Host, tally: &Tally, _: usize, mut random: Rng) {
+    use queue::ErrorKind::{OutcomeUnknown, Unavailable};
+    while tally.goes_on() {
+        let user = random.usize(..USERS.len());
+        let mut queue = Queue::at(host.socket()).for_user(USERS[user].name);
+        let put = |_| {
+            let (request, expected) = question(user, 0, &mut random);
+            let id = wait_for("a put", || {
+                match queue.put_once("DURABLE", &expected, request.as_bytes()) {
+                    Err(error) if matches!(error.kind, Unavailable | OutcomeUnknown) => None,
+                    receipt => Some(receipt.unwrap().id),
+                }
+            });
+            (id, expected)
+        };
+        for (id, expected) in Vec::from_iter((0..4).map(put)) {
+            let reply = queue.wait(id, Some(PATIENCE)).unwrap();
+            check(&reply, &expected, "the queue");
+            tally.durable.fetch_add(1, Relaxed);
+            std::thread::sleep(DURABLE_PAUSE);
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! What goes wrong.
+
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::process::Stdio;
+use std::time::Instant;
+
+use fastrand::Rng;
+use multitrans_protocol::link::Schedule;
+use multitrans_sdk::queue::Queue;
+use multitrans_tests::*;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use rustix::process::{Resource, Rlimit, getrlimit, prlimit};
+
+use crate::audit;
+use crate::site::{Site, USERS};
+use crate::tally::Tally;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Fault {
+    Restart,
+    KillScheduler,
+    KillGateway,
+    KillShell,
+    StopShell,
+    KillCaller,
+    StopCaller,
+    Reload,
+    FillDisk,
+    StarveOfDescriptors,
+}
+
+impl Fault {
+    pub const RESTARTS: [Self; 3] = [Self::Restart, Self::KillScheduler, Self::KillGateway];
+    pub const OTHERS: [Self; 7] = [
+        Self::KillShell,
+        Self::StopShell,
+        Self::KillCaller,
+        Self::StopCaller,
+        Self::Reload,
+        Self::FillDisk,
+        Self::StarveOfDescriptors,
+    ];
+
+    pub fn strike(self, site: &mut Site<'_>, tally: &Tally, random: &mut Rng) {
+        let host = site.host;
+        match self {
+            Self::Restart | Self::KillScheduler => {
+                let scheduler = site.scheduler.take().unwrap();
+                if let Self::Restart = self {
+                    scheduler.stop();
+                } else {
+                    scheduler.kill();
+                    *tally.scheduler_killed_at.lock().unwrap() = Some(Instant::now());
+                }
+                audit::no_orphans(&[site.gateway_pid()]);
+                site.scheduler = Some(host.serve());
+            }
+            Self::KillGateway => {
+                site.kill_gateway();
+                site.start_gateway();
+            }
+            Self::KillShell => signal(some_shell(host, random), Signal::SIGKILL),
+            Self::StopShell => {
+                let shell = some_shell(host, random);
+                signal(shell, Signal::SIGSTOP);
+                tally.await_progress("a shell's stop");
+                signal(shell, Signal::SIGCONT);
+            }
+            Self::KillCaller | Self::StopCaller => {
+                let user = *random.choice(USERS.iter()).unwrap();
+                let served = || served(host, "ECHO");
+                let before = served();
+                let mut command = host.command(user, &["ping", "ECHO", "--count", "100000000"]);
+                let mut caller = command.stdout(Stdio::null()).spawn().unwrap();
+                wait_until("the caller to be served", || served() > before);
+                if let Self::StopCaller = self {
+                    signal(caller.id(), Signal::SIGSTOP);
+                    tally.await_progress("a caller's stop");
+                }
+                caller.kill().unwrap();
+                caller.wait().unwrap();
+            }
+            Self::Reload => drop(host.run(None, &["reload"]).succeeds()),
+            Self::FillDisk => fill_disk(host, tally),
+            Self::StarveOfDescriptors => starve(site.scheduler().pid(), tally),
+        }
+    }
+}
+
+/// A process that has ended by itself needs no signal.
+fn signal(pid: u32, signal: Signal) {
+    let _ = kill(Pid::from_raw(pid as i32), signal);
+}
+
+fn some_shell(host: &Host, random: &mut Rng) -> u32 {
+    wait_for("a warm shell", || {
+        let shell = random.choice(host.status().shells)?;
+        shell.pid.filter(|_| shell.schedule != Schedule::Standard)
+    })
+}
+
+fn served(host: &Host, tp: &str) -> u64 {
+    let counters = host.status().tps.into_iter().filter(|row| row.tp == tp);
+    counters.map(|row| row.totals.succeeded).sum()
+}
+
+fn fill_disk(host: &Host, tally: &Tally) {
+    let filler = host.path("state/filler");
+    let mut zeros = io::repeat(0).take(u64::MAX);
+    let mut file = File::create(&filler).unwrap();
+    let mut queue = Queue::at(host.socket()).for_user(ALICE.name);
+    wait_until("the queue to refuse work", || {
+        let full = io::copy(&mut zeros, &mut file).unwrap_err();
+        assert_eq!(full.kind(), io::ErrorKind::StorageFull);
+        let padded = format!("say {}", " ".repeat(1 << 20));
+        let put = queue.put("DURABLE", padded.as_bytes());
+        put.is_err()
+    });
+    tally.await_calls(1000);
+    drop(file);
+    fs::remove_file(filler).unwrap();
+}
+
+/// Leaves the scheduler half the descriptors that it has open.
+fn starve(scheduler: u32, tally: &Tally) {
+    let pid = rustix::process::Pid::from_raw(scheduler as i32);
+    let scarce = Rlimit {
+        current: Some(audit::descriptors(scheduler) as u64 / 2),
+        ..getrlimit(Resource::Nofile)
+    };
+    let plenty = prlimit(pid, Resource::Nofile, scarce).unwrap();
+    let (failed, succeeded) = (tally.failed(), tally.succeeded());
+    let start = Instant::now();
+    // Callers whose connections can't be accepted just wait, so there may be neither.
+    wait_until("callers to notice", || {
+        tally.failed() > failed + 20
+            || tally.succeeded() > succeeded + 50_000
+            || start.elapsed().as_secs() >= 1
+    });
+    prlimit(pid, Resource::Nofile, plenty).unwrap();
+}

@@ -1,0 +1,86 @@
+//! Everything at once, for 50 users, while parts are killed, stopped and starved.
+//!
+//! By default each fault strikes once. `make soak` sets `MULTITRANS_SOAK_SECONDS`.
+
+mod audit;
+mod callers;
+mod faults;
+mod site;
+mod tally;
+
+use std::time::{Duration, Instant};
+
+use faults::Fault;
+use multitrans_tests::*;
+use site::Site;
+use tally::Tally;
+
+/// A full run must reach this rate, faults included: ten million conversations in ten minutes.
+const LEAST_PER_SECOND: u64 = 10_000_000 / 600 + 1;
+
+fn setting(name: &str) -> Option<u64> {
+    Some(std::env::var(name).ok()?.parse().expect("a number"))
+}
+
+/// Has all the callers work while `faults` strike, in a random order, and then checks the books.
+fn round(site: &mut Site<'_>, faults: &[Fault], random: &mut fastrand::Rng) -> Tally {
+    let (host, tally) = (site.host, Tally::new());
+    let before = audit::billed(host);
+    let mut faults = faults.to_vec();
+    random.shuffle(&mut faults);
+    std::thread::scope(|scope| {
+        let _stop = callers::start(scope, host, &tally, random);
+        tally.await_progress("the start");
+        for fault in faults {
+            let start = Instant::now();
+            fault.strike(site, &tally, random);
+            tally.await_progress(&format!("{fault:?}"));
+            print!("{fault:?} {:.1?}; ", start.elapsed());
+        }
+    });
+    audit::usage(host, &before, &tally);
+    tally
+}
+
+#[test]
+fn nothing_goes_astray_under_faults() {
+    let host = host!();
+    let seed = setting("MULTITRANS_SOAK_SEED").unwrap_or(1);
+    let seconds = setting("MULTITRANS_SOAK_SECONDS").unwrap_or(0);
+    let (mut site, mut random) = (Site::open(&host), fastrand::Rng::with_seed(seed));
+    let (start, length) = (Instant::now(), Duration::from_secs(seconds));
+    let (mut conversations, mut failures, mut durable, mut faults) = (0, 0, 0, 0);
+    let mut play = |site: &mut Site<'_>, chosen: &[Fault]| {
+        let tally = round(site, chosen, &mut random);
+        conversations += tally.succeeded();
+        failures += tally.failed();
+        durable += tally.durable();
+        faults += chosen.len();
+        println!(
+            "{:4} s: {conversations} conversations, {failures} failed, {durable} durable, {faults} faults",
+            start.elapsed().as_secs()
+        );
+    };
+
+    loop {
+        play(&mut site, &Fault::RESTARTS);
+        if start.elapsed() >= length / 3 {
+            break;
+        }
+    }
+    // From here on the scheduler and the gateway stay, so that a leak adds up.
+    let mut footprints = Vec::new();
+    while footprints.is_empty() || start.elapsed() < length {
+        play(&mut site, &Fault::OTHERS);
+        footprints.push(audit::footprint(&site));
+        println!(
+            "        descriptors and KiB: {:?}",
+            footprints.last().unwrap()
+        );
+    }
+    audit::flat(&footprints);
+
+    site.close();
+    audit::no_orphans(&[]);
+    assert!(conversations >= seconds * LEAST_PER_SECOND);
+}

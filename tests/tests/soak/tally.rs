@@ -1,0 +1,121 @@
+//! What the callers of one round have seen.
+
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use multitrans_tests::wait_until;
+
+use crate::site::{TPS, USERS};
+
+/// Calls are also counted by when they ended, in steps of this length.
+const STEP: Duration = Duration::from_millis(100);
+const LONGEST_ROUND: usize = 6000;
+
+#[derive(Clone, Copy)]
+pub enum Outcome {
+    Succeeded,
+    MayHaveRun,
+    NeverRan,
+}
+
+/// One user's calls to one TP, by [`Outcome`].
+type Counts = [AtomicU64; 3];
+
+pub struct Tally {
+    start: Instant,
+    /// By TP, and then by user.
+    calls: Vec<Vec<Counts>>,
+    steps: Vec<AtomicU64>,
+    pub over_http: AtomicU64,
+    pub durable: AtomicU64,
+    pub stop: AtomicBool,
+    pub scheduler_killed_at: Mutex<Option<Instant>>,
+}
+
+impl Tally {
+    pub fn new() -> Self {
+        let users = || USERS.iter().map(|_| Counts::default()).collect();
+        Self {
+            start: Instant::now(),
+            calls: TPS.iter().map(|_| users()).collect(),
+            steps: (0..LONGEST_ROUND).map(|_| 0.into()).collect(),
+            over_http: 0.into(),
+            durable: 0.into(),
+            stop: false.into(),
+            scheduler_killed_at: None.into(),
+        }
+    }
+
+    pub fn goes_on(&self) -> bool {
+        !self.stop.load(Relaxed)
+    }
+
+    pub fn note(&self, tp: usize, user: usize, outcome: Outcome) {
+        self.calls[tp][user][outcome as usize].fetch_add(1, Relaxed);
+        self.steps[self.step_of(Instant::now())].fetch_add(1, Relaxed);
+    }
+
+    fn step_of(&self, time: Instant) -> usize {
+        (time - self.start).div_duration_f64(STEP) as usize
+    }
+
+    /// The calls that ended in the `span` before `end`, or just after it.
+    pub fn calls_before(&self, end: Instant, span: Duration) -> u64 {
+        let steps = &self.steps[self.step_of(end - span)..=self.step_of(end) + 1];
+        steps.iter().map(|count| count.load(Relaxed)).sum()
+    }
+
+    pub fn count(&self, tp: usize, user: usize, outcome: Outcome) -> u64 {
+        self.calls[tp][user][outcome as usize].load(Relaxed)
+    }
+
+    fn by_tp(&self, outcome: Outcome) -> impl Iterator<Item = u64> {
+        let sum = move |tp| {
+            (0..USERS.len())
+                .map(|user| self.count(tp, user, outcome))
+                .sum()
+        };
+        (0..TPS.len()).map(sum)
+    }
+
+    pub fn succeeded(&self) -> u64 {
+        self.by_tp(Outcome::Succeeded).sum()
+    }
+
+    pub fn failed(&self) -> u64 {
+        (self
+            .by_tp(Outcome::MayHaveRun)
+            .chain(self.by_tp(Outcome::NeverRan)))
+        .sum()
+    }
+
+    pub fn durable(&self) -> u64 {
+        self.durable.load(Relaxed)
+    }
+
+    /// Returns once every TP, the gateway and the queue have each served another request.
+    pub fn await_progress(&self, since: &str) {
+        let counts = || {
+            let others = [self.over_http.load(Relaxed), self.durable()];
+            Vec::from_iter(self.by_tp(Outcome::Succeeded).chain(others))
+        };
+        let names = TPS
+            .iter()
+            .map(|tp| tp.0)
+            .chain(["the gateway", "the queue"]);
+        for (index, (name, before)) in names.zip(counts()).enumerate() {
+            wait_until(&format!("{name} to serve after {since}"), || {
+                assert!(self.goes_on(), "a caller has failed");
+                counts()[index] > before
+            });
+        }
+    }
+
+    /// Returns once `count` more calls have ended, in any way.
+    pub fn await_calls(&self, count: u64) {
+        let all = || self.succeeded() + self.failed();
+        let enough = all() + count;
+        wait_until("more calls", || all() >= enough || !self.goes_on());
+    }
+}
