@@ -10,7 +10,7 @@ use multitrans_sdk::Transaction;
 use nix::unistd::User;
 
 use crate::mailbox::Mailbox;
-use crate::note::{Note, one_line};
+use crate::note::{Note, fold, one_line};
 use crate::request::Request;
 use crate::spool::Spool;
 
@@ -31,7 +31,7 @@ pub fn serve(transaction: &mut Transaction<'_>, spool: &mut Spool) -> Result<()>
     let notes = || anyhow::Ok(spool.mailbox(&caller)?.into_iter().flat_map(Mailbox::notes));
     let reply: Cow<[u8]> = match Request::parse(&request)? {
         Request::List => listing(notes()?, "").into(),
-        Request::Search(text) => listing(notes()?, &text.to_lowercase()).into(),
+        Request::Search(text) => listing(notes()?, &fold(text)).into(),
         Request::Read(number) => {
             let count = notes()?.count();
             let note = notes()?.nth(number.get() - 1);
@@ -77,10 +77,10 @@ fn acknowledge(transaction: &mut Transaction<'_>, reply: &[u8]) -> Result<()> {
 }
 
 /// One line for each note that mentions the text, with the number that `read` takes.
-fn listing<'a>(notes: impl Iterator<Item = &'a Note>, lower_case_text: &str) -> Vec<u8> {
+fn listing<'a>(notes: impl Iterator<Item = &'a Note>, folded_text: &str) -> Vec<u8> {
     (1..)
         .zip(notes)
-        .filter(|(_, note)| note.mentions(lower_case_text))
+        .filter(|(_, note)| note.mentions(folded_text))
         .flat_map(|(number, note)| format!("{number}\t{}\n", note.summary).into_bytes())
         .collect()
 }

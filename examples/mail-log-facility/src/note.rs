@@ -1,9 +1,11 @@
 //! One message: its bytes as stored, and what `list` and `search` need of it.
 
+use std::borrow::Cow;
 use std::panic::catch_unwind;
 
 use mail_parser::{Addr, DateTime, MessageParser, MimeHeaders};
 use multitrans_sdk::printable;
+use unicode_normalization::UnicodeNormalization;
 
 const MAX_MULTIPART_DEPTH: u32 = 8;
 const MAX_FIELD_CHARS: usize = 200;
@@ -14,7 +16,7 @@ pub struct Note {
     pub bytes: Vec<u8>,
     /// Time of delivery, sender and subject, between tabs. Safe to print.
     pub summary: String,
-    /// The decoded sender, subject and text, in lower case.
+    /// The decoded sender, subject and text, after [`fold`].
     searchable: String,
 }
 
@@ -26,17 +28,17 @@ impl Note {
             from,
             subject,
             text,
-        } = catch_unwind(|| decode(without_bom(&bytes))).unwrap_or_default();
+        } = catch_unwind(|| decode(&with_line_feeds(without_bom(&bytes)))).unwrap_or_default();
         let delivered = DateTime::from_timestamp(delivered.clamp(0, MAX_TIMESTAMP)).to_rfc3339();
         Self {
             summary: format!("{delivered}\t{}\t{}", one_line(&from), one_line(&subject)),
-            searchable: [from, subject, text].join("\n").to_lowercase(),
+            searchable: fold(&[from, subject, text].join("\n")),
             bytes,
         }
     }
 
-    pub fn mentions(&self, lower_case_text: &str) -> bool {
-        self.searchable.contains(lower_case_text)
+    pub fn mentions(&self, folded_text: &str) -> bool {
+        self.searchable.contains(folded_text)
     }
 }
 
@@ -95,6 +97,23 @@ fn sender(from: &Addr<'_>) -> String {
     }
 }
 
+/// Drops differences that a reader does not search by: letter case, composed accents, kinds of space.
+pub fn fold(text: &str) -> String {
+    match text.is_ascii() {
+        true => text.to_ascii_lowercase(),
+        false => text.nfkc().flat_map(char::to_lowercase).collect(),
+    }
+}
+
+/// The parser would read a note whose lines end in CR alone as one header.
+fn with_line_feeds(bytes: &[u8]) -> Cow<'_, [u8]> {
+    let feed = |byte: &u8| if *byte == b'\r' { b'\n' } else { *byte };
+    match bytes.contains(&b'\n') {
+        true => bytes.into(),
+        false => bytes.iter().map(feed).collect(),
+    }
+}
+
 pub fn without_bom(bytes: &[u8]) -> &[u8] {
     bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes)
 }
@@ -119,6 +138,14 @@ pub fn one_line(text: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn line_ends_accents_and_spaces_may_be_spelled_otherwise() {
+        let mail = "From: z@example.org\rSubject: Noon\r\rAt\u{a0}the cafe\u{301}\r";
+        let note = Note::new(mail.into(), 0);
+        assert_eq!(note.summary, "1970-01-01T00:00:00Z\tz@example.org\tNoon");
+        assert!(note.mentions(&fold("at the CAFÉ")));
+    }
 
     #[test]
     fn encoded_headers_and_text_are_decoded() {

@@ -47,6 +47,7 @@ impl<'a> Request<'a> {
                 );
                 return Ok(Self::Send { to, message: rest });
             }
+            ("", _) => bail!("the request is empty; {USAGE}"),
             _ => bail!("can't understand `{}`; {USAGE}", one_line(line)),
         };
         ensure!(
