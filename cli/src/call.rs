@@ -48,6 +48,7 @@ impl Addressee {
 
 #[derive(clap::Args)]
 #[command(after_help = crate::exit::CODES)]
+#[command(override_usage = "multitrans call [OPTIONS] <TP> [-d <TEXT>]")]
 pub struct Call {
     #[command(flatten)]
     addressee: Addressee,

@@ -17,7 +17,7 @@ impl Check {
     pub fn run(self) -> anyhow::Result<ExitCode> {
         let source = Source::find(self.config, None)?;
         let Some(file) = &source.file else {
-            bail!("there is no configuration to check; name one with --config")
+            bail!("there is no configuration to check; {}", Source::advice())
         };
         let settings = source.load()?;
         let findings = multitrans_scheduler::check(&settings)?;

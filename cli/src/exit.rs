@@ -42,7 +42,11 @@ pub fn report(error: &anyhow::Error) -> ExitCode {
     {
         return BROKEN_PIPE.into();
     }
-    let _ = writeln!(io::stderr(), "multitrans: {error:#}");
+    let message = format!("{error:#}");
+    // A mistake in a file has its own heading, which the lines below it are aligned with.
+    let has_heading = message.starts_with("error: ");
+    let prefix = if has_heading { "" } else { "multitrans: " };
+    let _ = writeln!(io::stderr(), "{prefix}{message}");
     if let Some(error) = error.downcast_ref::<multitrans_sdk::queue::Error>() {
         return crate::queue::exit_code(error.kind).into();
     }

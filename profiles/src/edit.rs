@@ -64,14 +64,14 @@ pub fn template(name: &str, schedule: Schedule, program: &[String]) -> String {
     let built_in = program.first().is_some_and(|program| program == OWN_NAME);
     let particular = match schedule {
         Schedule::Standard if !built_in => "\n\
-            # The program reads stdin and writes stdout. Remove this line if it uses the SDK.\n\
+            # The program reads stdin and writes stdout. Remove this if it uses the SDK.\n\
             io = \"stdio\"\n"
             .to_owned(),
         Schedule::Standard | Schedule::PerUser => String::new(),
         Schedule::MultiTrans => format!(
             "\n\
-            # The account that the shell runs as outside conversations. Give each TP its own,\n\
-            # made with `useradd --system`.\n\
+            # The account that the shell runs as outside conversations.\n\
+            # Give each TP its own, made with `useradd --system`.\n\
             generic_id = {}\n",
             toml::Value::from(
                 name.to_ascii_lowercase()
@@ -88,7 +88,8 @@ program = {program}
 # multi-trans: warm shells for all callers, trusted to keep their data apart
 schedule = "{schedule}"
 {particular}
-# Who may call. While both lists are empty, nobody may. The user "*" is every ordinary account.
+# Who may call. While both lists are empty, nobody may.
+# The user "*" is every ordinary account.
 allow_users = []
 allow_groups = []
 

@@ -28,7 +28,9 @@ pub use document::MAX_FILE_BYTES;
 pub use edit::{set_active, template};
 pub use network::{Address, Gateway, Mount, Partner, Relay, Remote};
 pub use problem::Problem;
-pub use profile::{Io, KeepLog, Level, Limits, Profile, Recycle, Schedule, fold_name, select};
+pub use profile::{
+    Io, KeepLog, Level, Limits, Profile, Recycle, Schedule, fold_name, parse_schedule, select,
+};
 pub use program::{SEARCH_PATH, check_program};
 pub use queue::{OnFailure, OnSuccess, QueuePolicy, QueueSettings};
 pub use resource::{ConnectRetry, Connection, Resource, ResourceKind, Transactions};

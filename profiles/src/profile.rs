@@ -5,9 +5,10 @@ use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
+pub use multitrans_protocol::link::Schedule;
 use serde::{Deserialize, Serialize};
 
-use crate::value::keywords;
+use crate::value::{Keyword, keywords};
 use crate::{QueuePolicy, Transactions};
 
 /// One profile file, with defaults filled in and paths made absolute.
@@ -65,14 +66,6 @@ pub enum Level {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Schedule {
-    Standard,
-    MultiTrans,
-    PerUser,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
 pub enum Io {
     /// The program uses the SDK.
     Conversation,
@@ -113,7 +106,19 @@ pub struct Recycle {
     pub size: Option<u64>,
 }
 
-keywords!(Schedule { Standard = "standard", MultiTrans = "multi-trans", PerUser = "per-user" });
+impl Keyword for Schedule {
+    const WORDS: &[(&str, Self)] = &[
+        (Self::Standard.word(), Self::Standard),
+        (Self::MultiTrans.word(), Self::MultiTrans),
+        (Self::PerUser.word(), Self::PerUser),
+    ];
+}
+
+/// Reads a schedule type as a profile's key is read. The error is advice.
+pub fn parse_schedule(word: &str) -> Result<Schedule, String> {
+    Schedule::from_word(word)
+}
+
 keywords!(Io { Conversation = "conversation", Stdio = "stdio" });
 keywords!(KeepLog { Error = "error", Always = "always", Never = "never" });
 

@@ -74,6 +74,15 @@ fn read_main(path: &Path, trust: Trust) -> Result<(PathBuf, Config, bool), Vec<P
         )]
     })?;
     let source = read(&path, trust)?;
+    if source.span_of("program").is_some() {
+        return Err(vec![Problem::at_key(
+            &path,
+            "program",
+            "`program` is a profile's key, and this is read as the main file".to_owned(),
+            "a profile is a file of its own in `profiles/`; name the main file beside that directory"
+                .to_owned(),
+        )]);
+    }
     source.check(|file| {
         let config = config_file::read(file, source.directory(), trust);
         (path, config, file.has("profile_dir"))

@@ -286,7 +286,7 @@ pub(crate) fn keyword<T: Keyword>(value: &Value<'_>) -> Parsed<T> {
     T::from_word(&word).or_else(|help| wrong(value, format!("unknown value `{word}`"), help))
 }
 
-/// Gives an enum its words: for [`keyword`], `Display` and `FromStr`.
+/// Gives an enum its words: for [`keyword`] and `Display`.
 macro_rules! keywords {
     ($type:ident { $($variant:ident = $word:literal),+ $(,)? }) => {
         impl $crate::value::Keyword for $type {
@@ -296,14 +296,6 @@ macro_rules! keywords {
         impl std::fmt::Display for $type {
             fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
                 f.pad(match self { $(Self::$variant => $word),+ })
-            }
-        }
-
-        impl std::str::FromStr for $type {
-            type Err = String;
-
-            fn from_str(word: &str) -> Result<Self, String> {
-                <Self as $crate::value::Keyword>::from_word(word)
             }
         }
     };

@@ -3,11 +3,11 @@
 //! Orders and reports travel in shared memory. A packet socket beside it carries wake-ups (one
 //! byte) and what needs descriptors: first the [`Briefing`], then each [`Attachment`].
 
-use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
+use std::{fmt, io};
 
 use multitrans_os::identity::User;
 use multitrans_os::shared_memory::SharedMemory;
@@ -28,6 +28,7 @@ pub type SessionId = u64;
 
 /// How a TP's processes are shared out among callers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Schedule {
     /// A new process for each conversation, as the caller.
     Standard,
@@ -35,6 +36,23 @@ pub enum Schedule {
     MultiTrans,
     /// Warm shells that belong to one user for good.
     PerUser,
+}
+
+impl Schedule {
+    /// As a profile spells it.
+    pub const fn word(self) -> &'static str {
+        match self {
+            Self::Standard => "standard",
+            Self::MultiTrans => "multi-trans",
+            Self::PerUser => "per-user",
+        }
+    }
+}
+
+impl fmt::Display for Schedule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.word())
+    }
 }
 
 /// Comes with two descriptors: the link's memory, and the socket behind the shell's output.
@@ -58,8 +76,8 @@ pub struct Briefing {
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Secret(pub u128);
 
-impl std::fmt::Debug for Secret {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("Secret")
     }
 }

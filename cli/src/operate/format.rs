@@ -3,8 +3,6 @@
 use std::fmt::Display;
 use std::time::{Duration, UNIX_EPOCH};
 
-use multitrans_sdk::Schedule;
-
 /// At most three significant digits, or two units: `85us`, `1.50ms`, `12.3s`, `4m05s`, `3d02h`.
 pub fn duration(duration: Duration) -> String {
     let seconds = duration.as_secs();
@@ -42,15 +40,6 @@ pub fn or_dash(value: Option<impl Display>) -> String {
 /// `1 shell`, `2 shells`.
 pub fn count(number: u32, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
-}
-
-/// As a profile spells it.
-pub fn schedule(schedule: Schedule) -> &'static str {
-    match schedule {
-        Schedule::Standard => "standard",
-        Schedule::MultiTrans => "multi-trans",
-        Schedule::PerUser => "per-user",
-    }
 }
 
 #[cfg(test)]

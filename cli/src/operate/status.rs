@@ -13,7 +13,7 @@ use multitrans_sdk::connection::operate;
 use multitrans_sdk::printable;
 use serde_json::{Value, json};
 
-use super::format::{self, count, duration, or_dash};
+use super::format::{count, duration, or_dash};
 use super::output::{print, print_json, printable_lines};
 use super::table::Table;
 use super::usage;
@@ -111,7 +111,7 @@ pub fn shell_table(shells: &[ShellStatus]) -> Table<'_, ShellStatus> {
         .text("STATE", shell_state)
         .figure("AGE", |shell| duration(shell.age))
         .figure("SERVED", |shell| shell.conversations)
-        .text("SCHEDULE", |shell| format::schedule(shell.schedule))
+        .text("SCHEDULE", |shell| shell.schedule.word())
         .optional()
         .text("CLASS", |shell| &shell.class)
         .optional()
@@ -199,7 +199,7 @@ fn to_json(status: &Status) -> Value {
             "pid": shell.pid,
             "tp": shell.tp,
             "class": shell.class,
-            "schedule": format::schedule(shell.schedule),
+            "schedule": shell.schedule.word(),
             "owner": shell.owner,
             "state": shell.state,
             "outdated": shell.outdated,

@@ -58,6 +58,7 @@ fn a_template_loads_and_admits_nobody() {
     let program = ["/bin/sh", "-c", "echo \"a\\b\"\n'''c\x1b"].map(String::from);
     for schedule in [Schedule::Standard, Schedule::MultiTrans, Schedule::PerUser] {
         let text = template(name, schedule, &program);
+        assert!(text.lines().all(|line| line.len() < 80), "{text}");
         let profile = Site::with_profile(&text).profile();
         assert_eq!((profile.name.as_str(), profile.schedule), (name, schedule));
         assert_eq!(profile.program, program);

@@ -22,6 +22,7 @@ const MAIN_FILE: &[(&str, &str)] = &[
         "`min` is 3, but `max` is only 2",
     ),
     ("[class.a]\nmax = 0", "from 1 to 64000"),
+    (MINIMAL, "a profile is a file of its own"),
     ("[class.a]\nmin = -1", "out of range"),
     ("[class.a]\nmax = 4294967297", "out of range"),
     ("[class.a]\nmax = \"4\"", "without quotes"),

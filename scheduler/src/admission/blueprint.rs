@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use multitrans_profiles::{Io, Profile, Schedule};
-use multitrans_protocol::link;
 
 use super::Account;
 use super::ceiling::Ceiling;
@@ -45,18 +44,6 @@ impl Blueprint {
         self.ceiling
             .as_ref()
             .is_none_or(|ceiling| ceiling.holds(&account.user))
-    }
-
-    pub fn schedule(&self) -> link::Schedule {
-        schedule_of(&self.profile)
-    }
-}
-
-pub fn schedule_of(profile: &Profile) -> link::Schedule {
-    match profile.schedule {
-        Schedule::Standard => link::Schedule::Standard,
-        Schedule::MultiTrans => link::Schedule::MultiTrans,
-        Schedule::PerUser => link::Schedule::PerUser,
     }
 }
 

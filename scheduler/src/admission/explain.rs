@@ -6,7 +6,6 @@ use multitrans_protocol::control::{Principal, Target};
 use multitrans_protocol::operator::{Destination, Explanation, ProfileSummary, SideInformation};
 use serde_json::{Value, json};
 
-use super::blueprint::schedule_of;
 use super::verdict::tp_name;
 use super::{Admission, Ask, Rights};
 
@@ -114,7 +113,7 @@ fn summary(profile: &Profile, rights: &Rights) -> ProfileSummary {
         aliases: profile.aliases.clone(),
         level: profile.level.to_string(),
         active: profile.active,
-        schedule: schedule_of(profile),
+        schedule: profile.schedule,
         class: profile.class.clone(),
         path: profile.path.clone(),
         settings,

@@ -182,7 +182,7 @@ impl Dispatcher {
         let (profile, secret) = (&blueprint.profile, Secret(u128::from_ne_bytes(secret)));
         let briefing = Briefing {
             tp: profile.name.clone(),
-            schedule: blueprint.schedule(),
+            schedule: blueprint.profile.schedule,
             own_user: owner.user.clone(),
             switches: blueprint.ceiling.is_some(),
             working_directory: profile.working_directory.clone(),

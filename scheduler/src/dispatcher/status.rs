@@ -101,7 +101,7 @@ impl Dispatcher {
                     pid,
                     tp: tp.clone(),
                     class: class.name.clone(),
-                    schedule: shell.blueprint.schedule(),
+                    schedule: shell.blueprint.profile.schedule,
                     owner: shell.owner.user.name.clone(),
                     state: match planned.phase {
                         Phase::Running(_) => ShellState::Busy,

@@ -88,8 +88,10 @@ impl Server {
             Command::SideInformation => answer(self.admission.side_information()),
             Command::ProfileDirectory => match self.source.file {
                 Some(_) => answer(&self.admission.config().profile_dir),
-                None => Err(ErrorKind::Parameter
-                    .because("this scheduler has no configuration; start it with --config")),
+                None => Err(ErrorKind::Parameter.because(format!(
+                    "this scheduler has no configuration; {}, and restart it",
+                    super::Source::advice()
+                ))),
             },
             Command::SetActive { tp, level, active } => answer(
                 self.set_active(self.profile_file(&tp, &level)?, active)

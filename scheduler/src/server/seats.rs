@@ -7,8 +7,11 @@ use tokio::sync::{Mutex as Turn, OwnedMutexGuard};
 
 use crate::policy::Uid;
 
+/// How many connections an account has, and the turn that they share.
+type Taken = (u32, Arc<Turn<()>>);
+
 #[derive(Clone, Default)]
-pub struct Seats(Arc<Mutex<HashMap<Uid, (u32, Arc<Turn<()>>)>>>);
+pub struct Seats(Arc<Mutex<HashMap<Uid, Taken>>>);
 
 /// One connection's place in its account's count.
 pub struct Seat {

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::anyhow;
+use anyhow::{Context, anyhow, bail};
 use multitrans_profiles::{Config, Settings, Trust};
 use multitrans_protocol::control::private_socket;
 
@@ -20,21 +20,37 @@ pub struct Source {
 
 impl Source {
     /// Without a `file`: root's is the system's, and a user's is in their configuration directory.
-    pub fn find(file: Option<PathBuf>, socket: Option<PathBuf>) -> std::io::Result<Self> {
-        let usual = match rustix::process::geteuid().is_root() {
-            true => Some(SYSTEM_CONFIG.into()),
-            false => {
-                let directory = std::env::var_os("XDG_CONFIG_HOME")
-                    .map(PathBuf::from)
-                    .or_else(|| Some(std::env::home_dir()?.join(".config")));
-                directory.map(|directory| directory.join("multitrans/multitrans.toml"))
-            }
+    pub fn find(file: Option<PathBuf>, socket: Option<PathBuf>) -> anyhow::Result<Self> {
+        let file = match (file, Self::usual_file()) {
+            (None, Some(usual)) if usual.symlink_metadata().is_ok() => Some(usual),
+            (None, Some(usual)) if usual.with_file_name("profiles").exists() => bail!(
+                "{} is missing, so the profiles beside it would be ignored; create it (a comment is enough)",
+                usual.display()
+            ),
+            (file, _) => file,
         };
-        let file = file.or(usual.filter(|path: &PathBuf| path.exists()));
         Ok(Self {
             file: file.map(std::path::absolute).transpose()?,
             socket: socket.map(std::path::absolute).transpose()?,
         })
+    }
+
+    fn usual_file() -> Option<PathBuf> {
+        match rustix::process::geteuid().is_root() {
+            true => Some(SYSTEM_CONFIG.into()),
+            false => Some(own_directory("XDG_CONFIG_HOME", ".config")?.join("multitrans.toml")),
+        }
+    }
+
+    /// What to do about having no `file`.
+    pub fn advice() -> String {
+        match Self::usual_file() {
+            Some(usual) => format!(
+                "create {} (a comment is enough), or name a main file with --config",
+                usual.display()
+            ),
+            None => "name a main file with --config".to_owned(),
+        }
     }
 
     /// May block.
@@ -53,7 +69,7 @@ impl Source {
                             .iter()
                             .map(ToString::to_string)
                             .collect::<Vec<_>>()
-                            .join("\n")
+                            .join("\n\n")
                     )
                 };
                 multitrans_profiles::load(file, trust).map_err(describe)?
@@ -75,6 +91,11 @@ impl Source {
             config.socket = socket.clone();
         } else if let Some(own) = own.as_ref().filter(|_| config.socket == system.socket) {
             config.socket = private_socket(own.user.uid);
+            // That socket's directory goes at logout or reboot, and durable requests must not.
+            if self.file.is_some() && config.state_dir == system.state_dir {
+                config.state_dir = own_directory("XDG_STATE_HOME", ".local/state")
+                    .context("there is no home directory to keep state in; set `state_dir`")?;
+            }
         }
         if config.state_dir == system.state_dir
             && (own.is_some() || (self.file.is_none() && config.socket != system.socket))
@@ -83,6 +104,15 @@ impl Source {
         }
         Ok(settings)
     }
+}
+
+/// Ours in one of the user's XDG base directories.
+fn own_directory(variable: &str, under_home: &str) -> Option<PathBuf> {
+    let named = std::env::var_os(variable).map(PathBuf::from);
+    let base = named
+        .filter(|path| path.is_absolute())
+        .or_else(|| Some(std::env::home_dir()?.join(under_home)))?;
+    Some(base.join("multitrans"))
 }
 
 pub fn beside(socket: &Path, ending: &str) -> PathBuf {

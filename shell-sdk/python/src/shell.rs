@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use multitrans_sdk::syncpoint::Syncpoint;
-use multitrans_sdk::{ErrorKind, Outcome, Schedule, Transaction};
+use multitrans_sdk::{ErrorKind, Outcome, Transaction};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyTuple};
 use rustix::event::epoll;
@@ -156,11 +156,7 @@ impl Shell {
         let own_user = User::new(py, shell.own_user())?;
         Ok(Self {
             tp: shell.tp().to_owned(),
-            schedule: match shell.schedule() {
-                Schedule::Standard => "standard",
-                Schedule::MultiTrans => "multi-trans",
-                Schedule::PerUser => "per-user",
-            },
+            schedule: shell.schedule().word(),
             serving: Arc::new(Mutex::new(Serving {
                 syncpoint: Syncpoint::new(&shell),
                 shell,

@@ -11,7 +11,10 @@ fn run_block(host: &Host, index: usize, user: Option<TestUser>) -> String {
     let readme = include_str!("../../../README.md");
     let (_, tested) = readme.split_once("<!-- The tests run").unwrap();
     let block = tested.split("```sh\n").nth(index + 1).unwrap();
-    let script = block.split_once("```").unwrap().0;
+    run_script(host, block.split_once("```").unwrap().0, user)
+}
+
+fn run_script(host: &Host, script: &str, user: Option<TestUser>) -> String {
     let mut command = Command::new("timeout");
     command.args(["60", "sh", "-ec", script]).env_clear();
     command.env(
@@ -32,6 +35,31 @@ fn an_ordinary_user_can_try_it() {
     let host = host!();
     let output = run_block(&host, 0, Some(ALICE));
     assert_mentions!(output, "hello", "\"uid\":21001", "alice");
+}
+
+#[test]
+fn a_users_own_queue_outlasts_their_login() {
+    let host = host!();
+    let script = r#"
+        export XDG_RUNTIME_DIR=$HOME/login
+        logged_in() {
+            mkdir "$XDG_RUNTIME_DIR"
+            multitrans serve &
+            until multitrans status; do sleep 0.1; done
+            multitrans queue "$@"
+            kill $! && wait
+            rm -r "$XDG_RUNTIME_DIR"
+        }
+        mkdir -p ~/.config/multitrans/profiles
+        cd ~/.config/multitrans
+        multitrans profile new ECHO --print -- cat | sed 's/^allow_users.*/allow_users = ["alice"]/' > profiles/echo.toml
+        multitrans serve 2>&1 || true
+        echo '# All defaults' > multitrans.toml
+        logged_in put ECHO -d remembered
+        logged_in wait 1
+    "#;
+    let output = run_script(&host, script, Some(ALICE));
+    assert_mentions!(output, "multitrans.toml is missing", "remembered");
 }
 
 #[test]

@@ -5,7 +5,7 @@ use multitrans_protocol::operator::ProfileSummary;
 use multitrans_sdk::printable;
 
 use super::{source, to_json};
-use crate::operate::format::{or_dash, schedule};
+use crate::operate::format::or_dash;
 use crate::operate::output::{print, print_json};
 use crate::operate::table::Table;
 
@@ -17,7 +17,7 @@ pub fn list(profiles: &[ProfileSummary], as_json: bool) -> Result<()> {
         .text("TP", |profile| &profile.name)
         .text("LEVEL", |profile| &profile.level)
         .text("ACTIVE", |it| if it.active { "yes" } else { "no" })
-        .text("SCHEDULE", |profile| schedule(profile.schedule))
+        .text("SCHEDULE", |profile| profile.schedule.word())
         .text("CLASS", |profile| &profile.class)
         .text("FILE", |it| {
             or_dash(it.path.file_name().map(|it| it.display()))
@@ -50,7 +50,7 @@ fn describe(profile: &ProfileSummary) -> String {
         lines.extend([
             format!("aliases = {:?}", profile.aliases),
             format!("active = {}", profile.active),
-            format!("schedule = {:?}", schedule(profile.schedule)),
+            format!("schedule = {:?}", profile.schedule.word()),
             format!("class = {:?}", profile.class),
             "# Only operators see the other settings.".to_owned(),
         ]);

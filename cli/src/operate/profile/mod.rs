@@ -13,8 +13,6 @@ use multitrans_sdk::ErrorKind;
 use multitrans_sdk::connection::operate;
 use serde_json::{Value, json};
 
-use super::format;
-
 #[derive(clap::Subcommand)]
 pub enum Action {
     /// List the profiles in force
@@ -93,7 +91,7 @@ fn to_json(profile: &ProfileSummary) -> Value {
         "aliases": profile.aliases,
         "level": profile.level,
         "active": profile.active,
-        "schedule": format::schedule(profile.schedule),
+        "schedule": profile.schedule.word(),
         "class": profile.class,
         "path": path(profile),
     })

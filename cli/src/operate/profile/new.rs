@@ -6,7 +6,7 @@ use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use multitrans_profiles::{Level, Schedule, is_tp_name, template};
+use multitrans_profiles::{Level, Schedule, is_tp_name, parse_schedule, template};
 use multitrans_protocol::operator::Command;
 use multitrans_sdk::connection::operate;
 use multitrans_sdk::printable;
@@ -23,7 +23,7 @@ pub struct Arguments {
     #[arg(required = true, last = true)]
     program: Vec<String>,
     /// standard, per-user or multi-trans
-    #[arg(long, value_name = "TYPE", default_value = "standard")]
+    #[arg(long, value_name = "TYPE", default_value = "standard", value_parser = parse_schedule)]
     schedule: Schedule,
     /// Print the profile instead. This needs no scheduler
     #[arg(long)]
