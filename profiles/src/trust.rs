@@ -114,7 +114,7 @@ pub fn check_root_only(path: &Path) -> Result<(), Untrusted> {
 fn check_entry(path: &Path, metadata: &Metadata, on_the_way: bool) -> Result<(), Untrusted> {
     let refuse = |fault: &str, command: &str| {
         let remedy = format!(
-            "a root scheduler uses only what root alone can change: move the files to such a place, or run `{command} {}`",
+            "a root scheduler uses only what root alone can change: move the files to such a place, or, outside users' homes, run `{command} {}`",
             shell_word(path)
         );
         Err(Untrusted::new(path, fault, remedy))
