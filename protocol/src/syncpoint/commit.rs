@@ -25,8 +25,10 @@ pub struct Report {
     /// A resource was out of reach, so the request is not to blame.
     pub outage: bool,
     /// Resources whose connections were closed, and that may still hold a branch.
+    #[serde(deserialize_with = "super::few::deserialize")]
     pub unsettled: Vec<String>,
     /// Resources that denied knowing a branch that they had just prepared.
+    #[serde(deserialize_with = "super::few::deserialize")]
     pub vanished: Vec<String>,
 }
 

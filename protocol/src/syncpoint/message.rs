@@ -9,10 +9,14 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::commit::Report;
-use super::{Contents, Filter, MAX_DATA, Receipt, RequestId, RequestInfo, ResourceSpec, Xid};
+use super::{
+    Contents, Error, ErrorKind, Filter, MAX_DATA, Receipt, RequestId, RequestInfo, ResourceSpec,
+    Xid,
+};
 
 /// The size of the largest frame, in bytes.
 pub const MAX_FRAME: usize = MAX_DATA + (1 << 20);
+const MAX_NAME: usize = 1024;
 /// The service ends a wait after this long, so that it notices a caller who has left.
 pub const MAX_WAIT: Duration = Duration::from_secs(5);
 
@@ -51,6 +55,7 @@ pub enum Command {
     },
     /// Commits the queue's part and records the decision, in one forced write.
     Decide {
+        #[serde(deserialize_with = "super::few::deserialize")]
         prepared: Vec<PreparedBranch>,
         #[serde(with = "serde_bytes")]
         reply: Option<Vec<u8>>,
@@ -64,6 +69,25 @@ pub enum Command {
         name: String,
         settlement: Settlement,
     },
+}
+
+impl Call {
+    /// Names end up in messages and in the log, so none may be as long as a frame.
+    pub fn check_names(&self) -> Result<(), Error> {
+        let names = match &self.command {
+            Command::Operate(_, Operation::Put { tp, .. } | Operation::Take { tp, .. })
+            | Command::Settle { name: tp, .. } => [Some(tp), None],
+            Command::List { filter, .. } | Command::Retry(filter) | Command::Purge(filter) => {
+                [filter.tp.as_ref(), filter.owner.as_ref()]
+            }
+            _ => [None, None],
+        };
+        let mut names = names.into_iter().flatten().chain(&self.user);
+        match names.any(|name| name.len() > MAX_NAME) {
+            true => Err(ErrorKind::Invalid.because(format!("a name has at most {MAX_NAME} bytes"))),
+            false => Ok(()),
+        }
+    }
 }
 
 /// What an operation is part of. It is said each time, so that the work of a lost transaction

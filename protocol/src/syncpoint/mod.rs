@@ -2,6 +2,7 @@
 
 pub mod commit;
 mod error;
+mod few;
 mod message;
 pub mod recovery;
 mod request;

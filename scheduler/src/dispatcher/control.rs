@@ -78,12 +78,12 @@ impl Dispatcher {
         self.policy.classes().iter().any(|class| class.is_rolling())
     }
 
-    /// The blueprint of the running shell that was given `secret`.
-    pub fn shell_with(&self, secret: Secret) -> Option<Arc<Blueprint>> {
+    /// The own uid and the blueprint of the running shell that was given `secret`.
+    pub fn shell_with(&self, secret: Secret) -> Option<(Uid, Arc<Blueprint>)> {
         self.shells
             .values()
             .find(|shell| shell.secret == secret)
-            .map(|shell| shell.blueprint.clone())
+            .map(|shell| (shell.owner.user.uid, shell.blueprint.clone()))
     }
 
     /// With `only_of`, another user's conversation is treated as one that does not exist.

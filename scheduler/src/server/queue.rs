@@ -80,27 +80,22 @@ impl Server {
         seat: Seat,
         secret: Option<Secret>,
     ) -> Result<()> {
-        let shell = match secret {
+        let (uid, shell) = match secret {
+            // It speaks as its own user, whichever caller it was running as when it connected.
             Some(secret) => {
-                let blueprint = self
+                let shell = self
                     .dispatcher
-                    .ask(move |dispatcher| dispatcher.shell_with(secret))
-                    .await?;
-                Some(
-                    blueprint
-                        .ok_or(ErrorKind::NotAllowed.because("no running shell has this secret"))?
-                        .profile
-                        .clone(),
-                )
+                    .ask(move |dispatcher| dispatcher.shell_with(secret));
+                let unknown = ErrorKind::NotAllowed.because("no running shell has this secret");
+                let (uid, blueprint) = shell.await?.ok_or(unknown)?;
+                (uid, Some(blueprint.profile.clone()))
             }
-            None => None,
+            // One user can have thousands of subordinate uids, but not accounts.
+            None => (self.admission.rights(seat.uid()).await?.uid, None),
         };
         let stream = std::os::fd::AsFd::as_fd(stream).try_clone_to_owned()?;
         multitrans_os::socket::send(&stream, &control::encode(&Ok::<_, Error>(())), &[])?;
-        let peer = Peer {
-            uid: seat.uid(),
-            shell,
-        };
+        let peer = Peer { uid, shell };
         if let Err(error) = self.queue.service.accept(stream.into(), peer, seat) {
             tracing::warn!("can't serve a connection to the queue: {error}");
         }

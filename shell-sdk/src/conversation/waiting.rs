@@ -203,7 +203,7 @@ impl Conversation {
             Role::Caller(caller) if caller.must_move => return Ok(false),
             Role::Caller(caller) => {
                 if news && caller.post(&mut self.endpoint, self.deadline)? {
-                    if !blocked {
+                    if !blocked && !self.stays {
                         caller.tell_dispatcher();
                     }
                     return Ok(blocked && caller.has_moved());

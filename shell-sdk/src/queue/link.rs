@@ -7,7 +7,9 @@ use std::path::PathBuf;
 use multitrans_os::fork::Birthplace;
 use multitrans_protocol::control::Hello;
 use multitrans_protocol::link::Secret;
-use multitrans_protocol::syncpoint::{Answer, Call, Command, await_frame, read_frame, write_frame};
+use multitrans_protocol::syncpoint::{
+    Answer, Call, Command, await_frame, encode_frame, read_frame,
+};
 use rustix::net::SendFlags;
 
 use super::{Error, ErrorKind, Result};
@@ -71,17 +73,18 @@ impl Link {
             user: self.user.clone(),
             command,
         };
+        let frame =
+            encode_frame(&call).map_err(|error| ErrorKind::Limit.because(error.to_string()))?;
         // A frame that did not go out whole has had no effect, so a new connection may carry it.
-        if self.is_open() && self.write(&call).is_ok() {
+        if self.is_open() && self.write(&frame).is_ok() {
             return Ok(());
         }
         self.connect()?;
-        self.write(&call).map_err(|error| match error.kind() {
-            io::ErrorKind::InvalidData => ErrorKind::Limit.because(error.to_string()),
+        self.write(&frame).map_err(|error| {
             // A service that turns a connection away leaves its reason.
-            _ => self.receive().and_then(Result::err).unwrap_or_else(|| {
+            self.receive().and_then(Result::err).unwrap_or_else(|| {
                 ErrorKind::Unavailable.because(format!("the scheduler went away: {error}"))
-            }),
+            })
         })
     }
 
@@ -118,23 +121,13 @@ impl Link {
         self.open = None;
     }
 
-    fn write(&self, call: &Call) -> io::Result<()> {
-        let stream = self
-            .open
-            .as_ref()
-            .ok_or(io::ErrorKind::NotConnected)?
-            .stream
-            .get_ref();
-        let send = |mut frame: &[u8]| {
-            while !frame.is_empty() {
-                let sent = rustix::io::retry_on_intr(|| {
-                    rustix::net::send(stream, frame, SendFlags::NOSIGNAL)
-                })?;
-                frame = &frame[sent..];
-            }
-            Ok(())
-        };
-        write_frame(send, call)
+    fn write(&self, mut frame: &[u8]) -> io::Result<()> {
+        let open = self.open.as_ref().ok_or(io::ErrorKind::NotConnected)?;
+        while !frame.is_empty() {
+            let send = || rustix::net::send(open.stream.get_ref(), frame, SendFlags::NOSIGNAL);
+            frame = &frame[rustix::io::retry_on_intr(send)?..];
+        }
+        Ok(())
     }
 }
 

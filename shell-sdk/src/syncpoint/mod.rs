@@ -67,6 +67,7 @@ struct Warm {
 
 struct Current {
     name: String,
+    began: Instant,
     timeout: Duration,
     request: Option<RequestId>,
     has_puts: bool,
@@ -109,7 +110,7 @@ impl Syncpoint {
         })?;
         self.current = Some(
             unpack!(begun, Answer::Begun { transaction, request, timeout } => {
-                Current { name: transaction, timeout, request, has_puts: false, doomed: None }
+                Current { name: transaction, began: Instant::now(), timeout, request, has_puts: false, doomed: None }
             })?,
         );
         Ok(())
@@ -174,7 +175,15 @@ impl Syncpoint {
         let current = self.current()?;
         let reply = reply.filter(|_| current.request.is_some());
         let queue_has_work = current.request.is_some() || current.has_puts;
-        let obstacle = current.doomed.as_ref().map(|(error, _)| error.clone());
+        // A one-phase commit never asks the scheduler.
+        let overdue = (current.began.elapsed() > current.timeout).then(|| {
+            ErrorKind::RolledBack.because("it ran past the profile's `transaction.timeout`")
+        });
+        let obstacle = current
+            .doomed
+            .as_ref()
+            .map(|(error, _)| error.clone())
+            .or(overdue);
         if let Some(error) = obstacle.or(check_size(reply.unwrap_or_default()).err()) {
             self.back_out(&error.message);
             return Err(

@@ -23,6 +23,9 @@ const OPEN_GUARD: &str = "DECLARE multitrans_guard CURSOR WITH HOLD FOR \
 /// Fails in a transaction that has failed or ended, where PREPARE and COMMIT would report success.
 const CLOSE_GUARD: &str =
     "CLOSE multitrans_guard; SELECT pg_catalog.pg_current_xact_id_if_assigned(), current_user";
+/// A write to a foreign table gives the transaction no number, but it takes this lock.
+const MAY_HAVE_WRITTEN: &str = "SELECT pg_catalog.count(*) FROM pg_catalog.pg_locks \
+    WHERE pid = pg_catalog.pg_backend_pid() AND locktype = 'relation' AND mode <> 'AccessShareLock'";
 
 /// A row's values as text. NULL is `None`.
 pub type SqlRow = Vec<Option<String>>;
@@ -184,12 +187,12 @@ impl<D: PostgresDriver> ResourceManager for PostgresResource<D> {
     }
 
     fn prepare(&mut self, xid: &Xid) -> Result<Vote, Fault> {
-        match self.check_branch(xid)? {
-            None => self.run("COMMIT").map(|()| Vote::ReadOnly),
-            receipt => self
-                .run(&format!("PREPARE TRANSACTION '{xid}'"))
-                .map(|()| Vote::Prepared { receipt }),
+        let receipt = self.check_branch(xid)?;
+        if receipt.is_none() && self.row(MAY_HAVE_WRITTEN)? == ["0"] {
+            return self.run("COMMIT").map(|()| Vote::ReadOnly);
         }
+        self.run(&format!("PREPARE TRANSACTION '{xid}'"))?;
+        Ok(Vote::Prepared { receipt })
     }
 
     fn commit_one_phase(&mut self, xid: &Xid) -> Result<(), Fault> {

@@ -160,13 +160,17 @@ impl ResourceManager for Mysql {
     }
 
     /// The session holds no prepared branch here: one that might is closed. A reset would lose it.
-    fn start(&mut self, xid: &Xid, _: Duration) -> Result<(), Fault> {
+    fn start(&mut self, xid: &Xid, timeout: Duration) -> Result<(), Fault> {
         if std::mem::replace(&mut self.used, true) {
             // Unlike a plain reset, this restores the database and the role too.
             self.connection()?
                 .change_user(ChangeUserOpts::DEFAULT)
                 .map_err(describe)?;
         }
+        // The server then frees the locks of a TP that stalls.
+        let seconds = timeout.as_secs().clamp(1, 31_535_999) + 1;
+        let limit = format!("SET SESSION wait_timeout = {seconds}");
+        self.connection()?.query_drop(limit).map_err(describe)?;
         self.xa("START", xid, "")
     }
 

@@ -164,13 +164,15 @@ impl Engine {
     }
 
     pub(super) fn wake_takers(&mut self) {
-        let (lanes, now) = (&self.requests.lanes, self.requests.now);
-        let ready = self
-            .takers
-            .extract_if(|_, (tp, _)| lanes.has_ready(tp, now));
-        self.requests
-            .effects
-            .extend(ready.map(|(_, (_, waiter))| Effect::Wake(waiter, None)));
+        let ready = Vec::from_iter(
+            self.takers
+                .extract_if(|_, (tp, _)| self.requests.has_ready(tp)),
+        );
+        self.requests.effects.extend(
+            ready
+                .into_iter()
+                .map(|(_, (_, waiter))| Effect::Wake(waiter, None)),
+        );
     }
 }
 

@@ -48,7 +48,7 @@ enum Progress {
     /// `finishing` lasts until the resources have heard of the commit too.
     Consumed {
         finishing: bool,
-        has_reply: bool,
+        reply_length: Option<usize>,
     },
 }
 
@@ -134,12 +134,12 @@ impl Engine {
             Some(Delivered::Replied(sent)) => reply.or_else(|| Some(sent.clone())),
             Some(_) => return Err(withdrawn().into()),
         };
-        let has_reply = reply.is_some();
+        let reply_length = reply.as_ref().map(Vec::len);
         let policy = delivery.policy().ok_or_else(withdrawn)?;
         let mut change = Change::of(self.requests.read(delivery.request)?).succeeded(reply, policy);
         delivery.progress = Progress::Consumed {
             finishing: true,
-            has_reply,
+            reply_length,
         };
         Ok(self.requests.write(&mut change)?)
     }
@@ -201,9 +201,12 @@ impl Engine {
         self.requests
             .lanes
             .stopped(tp, *uid, matches!(ending, Delivered::NotRun(_)), now);
+        // What the TP sent before its commit belongs to the reply too.
         if let Progress::Consumed {
-            has_reply: true, ..
+            reply_length: Some(stored),
+            ..
         } = delivery.progress
+            && !matches!(&ending, Delivered::Replied(whole) if whole.len() > stored)
         {
             return self.requests.release(delivery.request);
         }

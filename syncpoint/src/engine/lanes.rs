@@ -101,6 +101,7 @@ impl Lanes {
         now: u64,
         shells: impl Fn(&str) -> u32,
         is_held: impl Fn(RequestId) -> bool,
+        has_room: impl Fn(u32) -> bool,
     ) -> Option<Position> {
         let mut best: Option<&mut Lane> = None;
         for (name, tp) in &mut self.tps {
@@ -108,7 +109,7 @@ impl Lanes {
             if tp.running >= shells.saturating_mul(2) {
                 continue;
             }
-            for lane in tp.lanes.values_mut() {
+            for (_, lane) in tp.lanes.iter_mut().filter(|(uid, _)| has_room(**uid)) {
                 while lane.front.first().is_some_and(|(_, id)| is_held(*id)) {
                     lane.front.pop_first();
                 }
@@ -129,13 +130,9 @@ impl Lanes {
         lane.front.pop_first()
     }
 
-    pub fn has_ready(&self, tp: &str, now: u64) -> bool {
-        let mut lanes = self
-            .tps
-            .get(tp)
-            .into_iter()
-            .flat_map(|tp| tp.lanes.values());
-        lanes.any(|lane| lane.ready_at().is_some_and(|at| at <= now))
+    pub fn has_ready(&self, tp: &str, now: u64, has_room: impl Fn(u32) -> bool) -> bool {
+        let mut lanes = self.tps.get(tp).into_iter().flat_map(|tp| &tp.lanes);
+        lanes.any(|(uid, lane)| has_room(*uid) && lane.ready_at().is_some_and(|at| at <= now))
     }
 
     pub fn started(&mut self, tp: &str, uid: u32) {

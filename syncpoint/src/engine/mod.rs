@@ -74,7 +74,7 @@ impl From<StoreError> for Trouble {
 pub enum Effect {
     Deliver(Box<Job>),
     /// With the ended request, or with nothing if that is gone, or if a consumer should look again.
-    Wake(Waiter, Option<Contents>),
+    Wake(Waiter, Option<Arc<Contents>>),
     Scan(String),
 }
 

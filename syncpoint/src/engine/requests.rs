@@ -16,7 +16,7 @@ const EXPIRY_BATCH: usize = 500;
 const EXPIRY_GAP_MS: u64 = 1000;
 
 /// It must not block.
-pub type Waiter = Box<dyn FnOnce(Option<Contents>) + Send>;
+pub type Waiter = Box<dyn FnOnce(Option<Arc<Contents>>) + Send>;
 
 /// One user's bytes.
 #[derive(Clone, Copy, Default)]
@@ -37,6 +37,13 @@ pub struct Requests {
     waiters: HashMap<RequestId, Vec<(SessionId, Waiter)>>,
     /// No later than when the oldest request that can expire ended.
     oldest_end: Option<u64>,
+}
+
+/// A reply's size is not known at the put, so a user's requests wait while results take too much.
+/// The factor lets a backlog that fills the quota be worked off.
+fn room_for_replies(usage: &HashMap<u32, Usage>, catalog: &Catalog) -> impl Fn(u32) -> bool {
+    let most = catalog.queue.max_bytes_per_user.saturating_mul(2);
+    move |uid| usage.get(&uid).is_none_or(|usage| usage.stored <= most)
 }
 
 impl Requests {
@@ -126,7 +133,8 @@ impl Requests {
         loop {
             self.refill()?;
             let is_held = |id| self.holds.contains(id);
-            let Some((due, id)) = self.lanes.next(self.now, &shells, is_held) else {
+            let has_room = room_for_replies(&self.usage, &self.catalog);
+            let Some((due, id)) = self.lanes.next(self.now, &shells, is_held, has_room) else {
                 // Dropping held requests may have emptied a front that has more behind it.
                 if self.lanes.needs_refill() {
                     continue;
@@ -147,6 +155,12 @@ impl Requests {
                 return Ok(Some(record));
             }
         }
+    }
+
+    /// Whether [`Self::claim`] has something for a consumer of `tp`.
+    pub fn has_ready(&self, tp: &str) -> bool {
+        let has_room = room_for_replies(&self.usage, &self.catalog);
+        self.lanes.has_ready(tp, self.now, has_room)
     }
 
     /// Writes a change, and leaves the request held.
@@ -241,13 +255,13 @@ impl Requests {
             return self.lanes.offer(info);
         }
         self.oldest_end = self.oldest_end.or(Some(info.due_ms));
-        self.wake(info.id, Some(&outcome));
+        self.wake(info.id, Some(Arc::new(outcome)));
     }
 
-    fn wake(&mut self, id: RequestId, ended: Option<&Contents>) {
+    fn wake(&mut self, id: RequestId, ended: Option<Arc<Contents>>) {
         let waiters = self.waiters.remove(&id).into_iter().flatten();
         self.effects
-            .extend(waiters.map(|(_, waiter)| Effect::Wake(waiter, ended.cloned())));
+            .extend(waiters.map(|(_, waiter)| Effect::Wake(waiter, ended.clone())));
     }
 
     pub fn add_waiter(&mut self, id: RequestId, session: SessionId, waiter: Waiter) {

@@ -8,7 +8,7 @@ use multitrans_protocol::syncpoint::{Error, ErrorKind};
 
 use super::lock;
 
-/// Shells are not counted against this, so that callers can't keep transactions from starting.
+/// Shells and root are not counted, so that callers can't keep out transactions or their repair.
 const MAX_CONNECTIONS: usize = 8192;
 /// Frames up to this size are not counted.
 const SMALL_FRAME: usize = 64 << 10;
@@ -42,14 +42,14 @@ impl Drop for Share {
 }
 
 impl Accounts {
-    pub fn connect(&self, uid: u32, is_shell: bool) -> Result<(Account, Option<Share>), Error> {
+    pub fn connect(&self, uid: u32, is_exempt: bool) -> Result<(Account, Option<Share>), Error> {
         let account = lock(&self.by_uid).entry(uid).or_default().clone();
         let full = || {
             ErrorKind::Limit.because(format!(
                 "the queue has its {MAX_CONNECTIONS} connections; close some"
             ))
         };
-        let share = (!is_shell)
+        let share = (!is_exempt)
             .then(|| Share::take(&self.connections, 1, MAX_CONNECTIONS).ok_or_else(full));
         Ok((account, share.transpose()?))
     }

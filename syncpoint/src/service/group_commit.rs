@@ -16,6 +16,8 @@ use crate::store::{Location, StoreError, Stored};
 
 /// The most calls that share one sync.
 const LARGEST_GROUP: usize = 256;
+/// Large answers wait in memory for the sync, and only so many can be read in this time.
+const LONGEST_GROUP: Duration = Duration::from_millis(20);
 const REOPEN_DELAY: Duration = Duration::from_secs(1);
 
 type Call = Box<dyn FnOnce(&GroupCommit, &mut State) + Send>;
@@ -118,9 +120,12 @@ impl GroupCommit {
 
     /// Runs and commits one group. Returns its effects, and the results that awaited the sync.
     pub fn lead(&self) -> (Vec<Effect>, Vec<Unsynced>) {
-        let mut state = lock(&self.state);
+        let (mut state, start) = (lock(&self.state), Instant::now());
         for call in std::iter::from_fn(|| lock(&self.inbox).calls.pop_front()).take(LARGEST_GROUP) {
             call(self, &mut state);
+            if start.elapsed() > LONGEST_GROUP {
+                break;
+            }
         }
         let effects = self.commit(&mut state).unwrap_or_else(|error| {
             self.stop(&mut state, &error);

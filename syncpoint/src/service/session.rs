@@ -56,7 +56,8 @@ impl Session {
         seat: impl Send + 'static,
     ) -> io::Result<()> {
         static SESSIONS: AtomicU64 = AtomicU64::new(0);
-        let (account, share) = match shared.accounts.connect(peer.uid, peer.shell.is_some()) {
+        let is_exempt = peer.shell.is_some() || peer.uid == shared.own_uid;
+        let (account, share) = match shared.accounts.connect(peer.uid, is_exempt) {
             Ok(granted) => granted,
             Err(refusal) => return send_slowly(&stream, &Err(refusal)),
         };
@@ -107,7 +108,8 @@ impl Session {
                     continue;
                 }
             };
-            let Call { user, command } = read_body(&mut reader, length)?;
+            let call: Call = read_body(&mut reader, length)?;
+            let (names, Call { user, command }) = (call.check_names(), call);
             has_begun |= self.peer.shell.is_some() && matches!(command, Command::Begin { .. });
             // It has no answer to pace it, so only one for each Begin reaches the engine.
             if let Command::Finish(report) = command {
@@ -120,7 +122,7 @@ impl Session {
             }
             let reply = Reply::new(&self.line, room);
             previous = reply.over.clone();
-            match self.check(user.as_deref(), command) {
+            match names.and_then(|()| self.check(user.as_deref(), command)) {
                 Ok(Next::Answer(answer)) => reply.send(Ok(answer)),
                 Ok(Next::Engine(once, call)) => {
                     self.shared.submit(call, once, |answer| reply.send(answer));
@@ -233,8 +235,10 @@ impl Session {
         let (session, unsent) = (self.id, Arc::new(Mutex::new(Some(reply))));
         if !wait.is_zero() {
             let (at_once, at_its_end, owner) = (unsent.clone(), unsent.clone(), owner.clone());
-            let waiter: Waiter =
-                Box::new(move |ended| send_once(&at_its_end, ended.ok_or_else(|| not_found(id))));
+            let waiter: Waiter = Box::new(move |ended| {
+                let ended = ended.map(Arc::unwrap_or_clone);
+                send_once(&at_its_end, ended.ok_or_else(|| not_found(id)));
+            });
             let get = move |engine: &mut Engine| engine.get(session, &owner, id, Some(waiter));
             self.shared.submit(get, Once::Synced, move |request| {
                 if !request

@@ -5,6 +5,7 @@
 //! pg-ask RESOURCE SQL  my-ask RESOURCE SQL  adds the first value to the reply
 //! pg-ignoring RESOURCE SQL                  swallows the statement's error
 //! put TP DATA          fail                 again (backs out, and begins anew)
+//! send TEXT            outlast MILLISECONDS
 //! pause STEP FILE      unless FILE exists: writes the pid there, and waits for FILE.go
 //! ```
 //!
@@ -119,6 +120,8 @@ fn run(work: &mut GlobalTransaction<'_, '_>, line: &str) -> Result<Option<String
         }
         "xa" => _ = work.resource::<Stepped<XaLibrary>>(object)?,
         "put" => _ = work.put(object, text.as_bytes())?,
+        "send" => work.conversation().send(object.as_bytes())?,
+        "outlast" => std::thread::sleep(Duration::from_millis(object.parse()?)),
         "pause" => {
             *PAUSE.lock().unwrap() = Some((object.into(), text.into()));
             reach("now");

@@ -203,3 +203,21 @@ pub const ALL: &[fn()] = &[
     a_key_makes_a_put_harmless_until_its_result_is_gone,
     a_full_user_is_refused_alone_until_they_make_room,
 ];
+
+#[test]
+fn a_user_whose_replies_overflow_their_quota_waits_until_they_expire() {
+    let mut rig = Rig::new(|config, _| config.queue.max_bytes_per_user = 1000);
+    let [_, second] = [1, 1].map(|uid| rig.put(uid, "T"));
+    let jobs = [rig.job(), rig.job()];
+    rig.end(&jobs[0], Delivered::Replied(vec![0; 2000]));
+    rig.end(&jobs[1], Delivered::Failed("not yet".into()));
+    rig.sleep();
+    assert!(rig.jobs.is_empty());
+    rig.put(2, "T");
+    assert_eq!(rig.job().owner, user(2));
+    assert_eq!(rig.sleep() / 3_600_000, 24);
+    assert_eq!(
+        (rig.job().owner, rig.state(second)),
+        (user(1), Some(RequestState::Held))
+    );
+}

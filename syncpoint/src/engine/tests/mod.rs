@@ -49,7 +49,10 @@ fn caller(uid: u32) -> Caller {
 
 fn waiter() -> (Waiter, mpsc::Receiver<Option<Contents>>) {
     let (sender, news) = mpsc::channel();
-    (Box::new(move |ended| drop(sender.send(ended))), news)
+    (
+        Box::new(move |ended| drop(sender.send(ended.as_deref().cloned()))),
+        news,
+    )
 }
 
 fn refusal<T: Debug>(outcome: Outcome<T>) -> Error {

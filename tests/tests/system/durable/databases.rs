@@ -451,3 +451,33 @@ fn the_example_agrees_with_itself() {
         "The totals agree"
     );
 }
+
+#[test]
+fn a_write_to_a_foreign_table_never_commits_ahead_of_the_decision() {
+    let host = host!();
+    let database = with_ledger(Postgres::start());
+    let [directory, user] = ["current_setting('unix_socket_directories')", "current_user"]
+        .map(|value| database.sql(&format!("SELECT {value}")).remove(0));
+    let name = database.sql("SELECT current_database()").remove(0);
+    database.sql(&format!(
+        "CREATE EXTENSION postgres_fdw;
+         CREATE SERVER far FOREIGN DATA WRAPPER postgres_fdw OPTIONS (host '{directory}', dbname '{name}');
+         CREATE USER MAPPING FOR PUBLIC SERVER far OPTIONS (user '{user}', password_required 'false');
+         CREATE FOREIGN TABLE far (entry varchar(64)) SERVER far OPTIONS (table_name 'ledger');
+         GRANT ALL ON far TO PUBLIC"
+    ));
+    let _scheduler = start(&host, &database, "");
+    let id = put(&host, "T", "pg db INSERT INTO far VALUES ('early')");
+    assert_mentions!(reply(&host, id).unwrap_err(), "cannot PREPARE");
+    assert!(ledger(&database).is_empty());
+}
+
+#[test]
+fn a_one_phase_commit_past_the_time_out_is_backed_out() {
+    let host = host!();
+    let database = with_ledger(Postgres::start());
+    let _scheduler = start(&host, &database, "timeout = '50ms'");
+    let late = host.call(ALICE, "T", &format!("outlast 60\npg db {}", insert("late")));
+    late.fails_with(86);
+    assert!(ledger(&database).is_empty());
+}

@@ -272,3 +272,30 @@ fn a_peer_that_reads_no_answers_holds_nobody_up_and_gets_them_in_order() {
         assert!(matches!(answer, Ok(Answer::Request(request)) if request.info.id == id));
     }
 }
+
+#[test]
+fn what_is_sent_before_the_commit_is_part_of_the_reply() {
+    let host = host!();
+    teller(&host, "T", &[], 1, "");
+    let _scheduler = host.serve();
+    assert_eq!(
+        reply(&host, put(&host, "T", "send all-")).unwrap(),
+        "all-done"
+    );
+}
+
+#[test]
+fn a_uid_without_an_account_and_an_endless_name_are_refused() {
+    let host = host!();
+    host.script_profile("CAT", "cat", "");
+    let _scheduler = host.serve();
+    let stranger = TestUser {
+        name: "",
+        uid: 100_001,
+    };
+    assert_mentions!(queue(&host, stranger, "list").fails_with(82), "100001");
+    let refusal = queue_of(&host, ALICE)
+        .put(&"x".repeat(1025), b"")
+        .unwrap_err();
+    assert_mentions!(refusal, "at most 1024 bytes");
+}
