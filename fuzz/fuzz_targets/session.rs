@@ -1,3 +1,5 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| _ = multitrans_fuzz::session(input));
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    multitrans_fuzz::session(input);
+});
