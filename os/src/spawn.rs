@@ -220,6 +220,7 @@ fn keep_only<const N: usize>(descriptors: [BorrowedFd<'_>; N]) -> Result<(), Fai
     unsafe {
         // Copies above the targets first, so that no target overwrites a source.
         let copies = descriptors.map(|source| libc::fcntl(source.as_raw_fd(), libc::F_DUPFD, N));
+        check(ACTION, copies.into_iter().min().unwrap_or(0))?;
         for (target, copy) in (0..).zip(copies) {
             check(ACTION, libc::dup2(copy, target))?;
         }

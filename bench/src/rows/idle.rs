@@ -35,9 +35,11 @@ fn run(lab: &Lab) -> Result<Finding> {
     sleep(time);
     let cpu = (resources::cpu(&pids)? - before).div_duration_f64(time) * 1e6;
     let pss = resources::memory(&pids, "Pss")? / 1024.0;
+    let private = resources::memory(&pids, "Pss_Anon")? / 1024.0;
     let shells = scheduler.status()?.shells.len();
     ensure!(shells == 1, "{shells} shells ran");
     Ok(Finding::default()
         .and("Memory (PSS)", pss, " MiB", Some(Bound::AtMost(6.0)))
+        .and("Of that, not the programs' files", private, " MiB", None)
         .and("CPU time", cpu, " µs/s", Some(Bound::AtMost(NO_CPU_US))))
 }

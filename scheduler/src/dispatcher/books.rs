@@ -14,6 +14,7 @@ use super::shells::Shell;
 use crate::admission::{Account, Blueprint};
 use crate::ledger::{Batch, Ledger, Payer, Record, Writing};
 use crate::policy::{RequestId, Time, TpId};
+use crate::supervisor::standing;
 
 /// What a crash of the scheduler can lose of the totals.
 const WRITE_INTERVAL: Duration = Duration::from_secs(1);
@@ -252,10 +253,16 @@ impl Books {
 impl Dispatcher {
     pub(super) fn close_books(&mut self) {
         for shell in self.shells.values_mut() {
-            if std::mem::take(&mut shell.has_run)
-                && !shell.is_shared()
-                && let Some(total) = shell.process.as_ref().and_then(|process| process.cpu())
-            {
+            let has_run = std::mem::take(&mut shell.has_run);
+            let Some(process) = shell.process.as_ref().filter(|_| has_run) else {
+                continue;
+            };
+            if shell.is_shared() {
+                // A caller can lower the priority of the shell that runs as them.
+                if shell.standing.is_some() && standing(process.pid) != shell.standing {
+                    self.policy.class(shell.id.class()).spoiled(shell.id);
+                }
+            } else if let Some(total) = process.cpu() {
                 self.books.meter(shell, total, self.now);
             }
         }

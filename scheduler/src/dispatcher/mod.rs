@@ -250,6 +250,7 @@ impl Dispatcher {
     fn keep_house(&mut self) {
         if self.books.is_due(self.now) {
             self.close_books();
+            self.act();
         }
         if self.sessions.next_sweep.is_some_and(|due| due <= self.now) {
             self.sweep_idle_sessions();

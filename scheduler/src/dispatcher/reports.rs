@@ -11,6 +11,7 @@ use multitrans_protocol::link::{Report, SessionId};
 use super::{Dispatcher, REPORT_INTERVAL};
 use crate::admission::{Account, Grant};
 use crate::policy::{RequestId, ShellId, Time};
+use crate::supervisor::standing;
 
 /// More than the ring holds, so that only a shell which floods it is cut short.
 const REPORTS_AT_ONCE: usize = 1 << 16;
@@ -151,7 +152,11 @@ impl Dispatcher {
         match report {
             Report::Ready | Report::Away => {
                 between_conversations?;
-                shell.has_asked_for_work = true;
+                if !std::mem::replace(&mut shell.has_asked_for_work, true) && shell.is_shared() {
+                    // Word of its pid may come late. It has inherited ours, then.
+                    let pid = shell.process.as_ref().map(|process| process.pid);
+                    shell.standing = standing(pid.unwrap_or_else(std::process::id));
+                }
                 self.policy
                     .class(id.class())
                     .freed(id, report == Report::Ready, self.now);

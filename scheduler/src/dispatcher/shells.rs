@@ -22,7 +22,7 @@ use super::sessions::Session;
 use super::{Dispatcher, Source};
 use crate::admission::{Account, Blueprint};
 use crate::policy::{Kind, Pool, RequestId, ShellId, Time};
-use crate::supervisor::{Exit, Job, Process};
+use crate::supervisor::{Exit, Job, Process, Standing};
 
 /// Each session that a shell holds costs it a descriptor.
 const MOST_ATTACHED: usize = 256;
@@ -43,6 +43,8 @@ pub struct Shell {
     pub tickets: VecDeque<Ticket>,
     pub conversation: Option<Conversation>,
     pub has_asked_for_work: bool,
+    /// Of a shared shell, when it first did.
+    pub standing: Option<Standing>,
     /// It has broken the protocol, so nothing more that it says is read.
     pub discredited: bool,
     pub cpu_billed: Duration,
@@ -220,6 +222,7 @@ impl Dispatcher {
             tickets: VecDeque::new(),
             conversation: None,
             has_asked_for_work: false,
+            standing: None,
             discredited: false,
             cpu_billed: Duration::ZERO,
             has_run: false,

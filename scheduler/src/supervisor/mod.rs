@@ -21,6 +21,7 @@ use tokio::task::spawn_blocking;
 
 use self::cgroup::Cgroup;
 pub use self::cgroup::Cgroups;
+pub use self::tree::{Standing, standing};
 use crate::admission::{Account, Blueprint};
 use crate::dispatcher::Handle;
 use crate::policy::ShellId;

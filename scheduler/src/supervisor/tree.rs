@@ -5,6 +5,7 @@ use std::fs;
 use std::time::Duration;
 
 use multitrans_protocol::link::SHELL_VARIABLE;
+use nix::sched::{CpuSet, sched_getaffinity};
 use nix::sys::signal::{Signal, kill as send_signal};
 use nix::unistd::Pid;
 use tokio::sync::Mutex;
@@ -42,6 +43,23 @@ pub fn cpu(pid: u32) -> Option<Duration> {
 pub fn resident(pid: u32) -> Option<u64> {
     let sizes = fs::read_to_string(format!("/proc/{pid}/statm")).ok()?;
     Some(sizes.split_whitespace().nth(1)?.parse::<u64>().ok()? * rustix::param::page_size() as u64)
+}
+
+/// How the kernel schedules a process: its nice value, its policy and its cores.
+#[derive(PartialEq)]
+pub struct Standing([String; 2], CpuSet);
+
+pub fn standing(pid: u32) -> Option<Standing> {
+    const NICE: usize = 16;
+    const POLICY: usize = 38;
+    let (fields, cores) = (
+        stat(pid)?,
+        sched_getaffinity(Pid::from_raw(pid as i32)).ok()?,
+    );
+    Some(Standing(
+        [fields.get(NICE)?.clone(), fields.get(POLICY)?.clone()],
+        cores,
+    ))
 }
 
 pub fn is_zombie(pid: Pid) -> bool {

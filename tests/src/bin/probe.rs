@@ -140,6 +140,7 @@ fn obey(line: &str) -> Result<String> {
         "print-unfinished" => print!("{argument}"),
         "shut-output" => rustix::net::shutdown(std::io::stderr(), rustix::net::Shutdown::Both)?,
         "refuse-signals" => setrlimit(Resource::RLIMIT_SIGPENDING, 0, 0)?,
+        "renice" => rustix::process::setpriority_process(None, 19)?,
         "forked-sockets" => return forked_sockets(),
         "exit" => std::process::exit(argument.parse()?),
         "hold" => drop(vec![1u8; argument.parse::<usize>()? << 20].leak()),

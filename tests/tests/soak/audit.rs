@@ -13,6 +13,9 @@ use crate::tally::{Outcome, Tally};
 /// Usage is written once a second, and a loaded machine may take as long again.
 const MOST_LOSS: Duration = Duration::from_secs(2);
 
+/// Descriptors and KiB that chance accounts for: a few shells, and a cache of SQLite's.
+const SLACK: [u64; 2] = [32, 2048];
+
 /// Conversations that ran, by user and TP.
 pub type Billed = HashMap<(String, String), u64>;
 
@@ -78,12 +81,13 @@ pub fn footprint(site: &Site<'_>) -> Footprint {
     ]
 }
 
-/// Pools and caches fill in the first half of the rounds. The second half may need a tenth more.
+/// Pools and caches fill in the first half of the rounds. The second half may need a tenth more,
+/// and the slack.
 pub fn flat(footprints: &[Footprint]) {
     let (early, late) = footprints.split_at(footprints.len().div_ceil(2));
     for (what, whose) in [(0, 0), (0, 1), (1, 0), (1, 1)] {
         let most = |rounds: &[Footprint]| rounds.iter().map(|one| one[what][whose]).max();
-        let allowed = most(early).map(|most| most + most / 10);
+        let allowed = most(early).map(|most| most + most / 10 + SLACK[what]);
         assert!(most(late) <= allowed, "it has grown: {footprints:?}");
     }
 }

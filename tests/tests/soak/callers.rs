@@ -11,10 +11,10 @@ use multitrans_sdk::queue::{self, Queue};
 use multitrans_sdk::{Allocate, ErrorKind};
 use multitrans_tests::*;
 
-use crate::site::{PROXY, TPS, USERS};
+use crate::site::{PROXY, SHARED_TPS, TPS, USERS};
 use crate::tally::{Outcome, Tally};
 
-/// The pause after a refusal, as a caller with manners makes.
+/// The pause after a refusal, and between calls that start a process.
 const BACK_OFF: Duration = Duration::from_millis(10);
 /// Keeps the results of ten minutes within the small disk.
 const DURABLE_PAUSE: Duration = Duration::from_millis(5);
@@ -68,7 +68,15 @@ fn by_sdk(host: &Host, tally: &Tally, user: usize, mut random: Rng) {
     USERS[user].take_over_thread();
     let client = host.client();
     while tally.goes_on() {
-        let tp = random.usize(..TPS.len());
+        // A few users keep to one TP each, so that none is ever without callers.
+        let role = (user + tally.rotation) % USERS.len();
+        let tp = match role < 2 * TPS.len() {
+            true => role % TPS.len(),
+            false => random.usize(..SHARED_TPS),
+        };
+        if tp >= SHARED_TPS {
+            std::thread::sleep(BACK_OFF);
+        }
         let (name, most) = TPS[tp];
         for _ in (0..random.u32(1..=most)).take_while(|_| tally.goes_on()) {
             let overflows_the_ring = name == "RUST" && random.u32(..5000) == 0;
@@ -107,7 +115,7 @@ fn over_http(host: &Host, tally: &Tally, _: usize, mut random: Rng) {
     while tally.goes_on() {
         let mut connection = UnixStream::connect(host.path("http")).map(BufReader::new);
         while let Some(connection) = connection.as_mut().ok().filter(|_| tally.goes_on()) {
-            let (tp, user) = (random.usize(..4), random.usize(..USERS.len()));
+            let (tp, user) = (random.usize(..SHARED_TPS), random.usize(..USERS.len()));
             let (request, expected) = question(user, 0, &mut random);
             match post(connection, TPS[tp].0, USERS[user].name, &request) {
                 Ok((200, reply)) => {

@@ -22,14 +22,17 @@ pub const PROXY: TestUser = CAROL;
 /// Each TP, and the most calls that a caller makes to it in a row. All answer `uid\nsay TEXT` with
 /// the uid that the kernel gives them, and TEXT.
 pub const TPS: [(&str, u32); 7] = [
-    ("RUST", 4000),
-    ("C", 400),
+    ("RUST", 20_000),
+    ("C", 4000),
     ("COBOL", 200),
     ("PYTHON", 200),
     ("PERUSER", 200),
     ("STANDARD", 2),
     ("STDIO", 2),
 ];
+
+/// The first of [`TPS`] are the multi-trans ones.
+pub const SHARED_TPS: usize = 4;
 
 /// A stopped shell costs its conversation this long.
 const LIMITS: &str = "[limits]\nconversation_timeout = '2s'";
@@ -45,7 +48,7 @@ impl<'a> Site<'a> {
         USERS.iter().for_each(|&user| host.add_user(user));
         host.small_disk("state", "256m");
         host.configure(&format!(
-            "[class.default]\nmax = 12\n[class.own]\nmax = 12\n\
+            "[class.default]\nmax = 12\n[class.own]\nmax = 4\n\
              [gateway]\nrun_as = 'gateway'\nhttp = 'unix:http'\nproxy_user = {:?}",
             PROXY.name
         ));

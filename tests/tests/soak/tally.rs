@@ -24,6 +24,8 @@ type Counts = [AtomicU64; 3];
 
 pub struct Tally {
     start: Instant,
+    /// Gives the users other roles in each round.
+    pub rotation: usize,
     /// By TP, and then by user.
     calls: Vec<Vec<Counts>>,
     steps: Vec<AtomicU64>,
@@ -34,10 +36,11 @@ pub struct Tally {
 }
 
 impl Tally {
-    pub fn new() -> Self {
+    pub fn new(rotation: usize) -> Self {
         let users = || USERS.iter().map(|_| Counts::default()).collect();
         Self {
             start: Instant::now(),
+            rotation,
             calls: TPS.iter().map(|_| users()).collect(),
             steps: (0..LONGEST_ROUND).map(|_| 0.into()).collect(),
             over_http: 0.into(),

@@ -474,3 +474,12 @@ fn one_callers_output_neither_reaches_nor_silences_the_next() {
     ask(&host, ALICE, "print heard again");
     assert_mentions!(log(ALICE), "heard again");
 }
+
+#[test]
+fn a_shared_shell_whose_priority_a_caller_has_lowered_is_replaced() {
+    let host = host!();
+    let _scheduler = probe_host(&host, "");
+    let shell = ask(&host, ALICE, "pid\nrenice").parse().unwrap();
+    wait_until("a new shell", || !is_running(shell));
+    assert_ne!(ask(&host, BOB, "sh nice"), "19\n");
+}

@@ -1,0 +1,8 @@
+//! The C library's allocator.
+
+/// Has each large block go back to the system when it is freed. Left to itself, glibc comes to keep
+/// them, in every thread's arena, and a process that runs for months holds its peak many times over.
+pub fn return_large_blocks() {
+    // SAFETY: takes no pointer, and changes only where later blocks come from.
+    unsafe { libc::mallopt(libc::M_MMAP_THRESHOLD, 128 << 10) };
+}
