@@ -11,6 +11,7 @@ pub fn start(format: LogFormat) -> anyhow::Result<()> {
     let log = tracing_subscriber::fmt()
         .with_max_level(level)
         .with_target(false)
+        .with_ansi(false)
         .log_internal_errors(false)
         .with_writer(std::io::stderr);
     match format {
