@@ -6,3 +6,10 @@ pub fn return_large_blocks() {
     // SAFETY: takes no pointer, and changes only where later blocks come from.
     unsafe { libc::mallopt(libc::M_MMAP_THRESHOLD, 128 << 10) };
 }
+
+/// Gives back the free pages amid small blocks, such as a closed database's cache, which only the
+/// thread's arena that held it could use again.
+pub fn trim() {
+    // SAFETY: takes no pointer, and touches no block that is in use.
+    unsafe { libc::malloc_trim(0) };
+}

@@ -231,6 +231,7 @@ impl Server {
         loop {
             tokio::time::sleep(self.admission.config().directory_refresh).await;
             self.admission.refresh().await;
+            multitrans_os::heap::trim();
         }
     }
 
