@@ -192,6 +192,20 @@ impl Host {
         target
     }
 
+    /// Builds a library from `tests/c`.
+    pub fn compile(&self, name: &str, libraries: &[&str]) -> PathBuf {
+        let source = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("c/{name}.c"));
+        let library = self.path(&format!("bin/{name}.so"));
+        Command::new("cc")
+            .args(["-shared", "-fPIC", "-o"])
+            .args([&library, &source])
+            .args(libraries)
+            .output()
+            .unwrap()
+            .succeeds();
+        library
+    }
+
     /// Writes the main file: the socket, the directories, the trusted account, the operators'
     /// group, and then `more`.
     pub fn configure(&self, more: &str) {

@@ -110,7 +110,8 @@ impl Dispatcher {
 
     pub(super) fn read_reports(&mut self, id: ShellId) {
         for count in 0..REPORTS_AT_ONCE {
-            let Some(shell) = self.shells.get_mut(&id) else {
+            let shell = self.shells.get_mut(&id);
+            let Some(shell) = shell.filter(|shell| shell.process.is_some()) else {
                 return;
             };
             if count == 0 {
@@ -153,9 +154,7 @@ impl Dispatcher {
             Report::Ready | Report::Away => {
                 between_conversations?;
                 if !std::mem::replace(&mut shell.has_asked_for_work, true) && shell.is_shared() {
-                    // Word of its pid may come late. It has inherited ours, then.
-                    let pid = shell.process.as_ref().map(|process| process.pid);
-                    shell.standing = standing(pid.unwrap_or_else(std::process::id));
+                    shell.standing = standing(shell.process.as_ref()?.pid);
                 }
                 self.policy
                     .class(id.class())

@@ -36,6 +36,7 @@ pub struct Shell {
     pub link: DispatcherLink,
     pub socket: OwnedFd,
     pub output: Output,
+    /// Word of it can come after the shell has spoken, so nothing is read until then.
     pub process: Option<Process>,
     kill: Option<oneshot::Sender<()>>,
     pub attached: FxHashMap<SessionId, Attached>,
@@ -197,8 +198,6 @@ impl Dispatcher {
             &control::encode(&briefing),
             &[link_memory.as_fd(), their_output.as_fd()],
         )?;
-        self.poller.add(&socket, Source::Link(id))?;
-        self.poller.add(&output, Source::Output(id))?;
         let (kill, killed) = oneshot::channel();
         let job = Job {
             id,
@@ -230,14 +229,22 @@ impl Dispatcher {
             attended: None,
         };
         self.shells.insert(id, Box::new(shell));
-        self.attend(id);
         Ok(())
     }
 
     pub fn shell_spawned(&mut self, id: ShellId, process: Process) {
-        if let Some(shell) = self.shells.get_mut(&id) {
-            shell.process = Some(process);
+        let Some(shell) = self.shells.get_mut(&id) else {
+            return;
+        };
+        shell.process = Some(process);
+        let heard = (self.poller.add(&shell.socket, Source::Link(id)))
+            .and_then(|()| self.poller.add(&shell.output, Source::Output(id)));
+        if let Err(error) = heard {
+            let tp = &shell.blueprint.profile.name;
+            tracing::warn!(tp, "can't listen to a new shell: {error}");
+            shell.kill();
         }
+        self.attend(id);
     }
 
     pub fn shell_exited(&mut self, id: ShellId, exit: Exit) {

@@ -199,6 +199,22 @@ fn output_is_tagged_with_exactly_its_conversation_and_user() {
 }
 
 #[test]
+fn output_has_its_pid_though_the_shell_outruns_the_scheduler() {
+    let host = host!();
+    // Only a start without a cgroup goes through the C library's fork.
+    host.bind(&host.path("shared"), "/sys/fs/cgroup".as_ref());
+    let program = ["probe", "print starting"];
+    host.open_profile("PROBE", "multi-trans", &program, "keep_log = \"always\"");
+    let mut command = host.serve_command();
+    command.env("LD_PRELOAD", host.compile("slow_fork", &[]));
+    let _scheduler = Scheduler::start(&mut command, &host.socket(), &host.path("scheduler.log"));
+    let pid = host.call(ALICE, "PROBE", "print serving\npid").succeeds();
+    host.await_load(0, 0);
+    let pids = log(&host, "PROBE").into_iter().map(|line| line.pid);
+    assert_eq!(Vec::from_iter(pids), [pid.parse::<u32>().unwrap(); 2]);
+}
+
+#[test]
 fn output_is_kept_on_error_or_never() {
     let host = host!();
     host.open_profile("PROBE", "multi-trans", &["probe"], "");

@@ -126,17 +126,3 @@ impl Pause {
         std::fs::write(self.0.with_extension("go"), "").unwrap();
     }
 }
-
-/// Builds a library from `tests/c`.
-fn compile(host: &Host, name: &str, libraries: &[&str]) -> PathBuf {
-    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("c/{name}.c"));
-    let library = host.path(&format!("bin/{name}.so"));
-    Command::new("cc")
-        .args(["-shared", "-fPIC", "-o"])
-        .args([&library, &source])
-        .args(libraries)
-        .output()
-        .unwrap()
-        .succeeds();
-    library
-}

@@ -66,7 +66,7 @@ fn nothing_is_acknowledged_or_ended_without_a_sync() {
     teller(&host, "T", &["db"], 1, "");
     let mut command = host.serve_command();
     command
-        .env("LD_PRELOAD", compile(&host, "faulty_sync", &[]))
+        .env("LD_PRELOAD", host.compile("faulty_sync", &[]))
         .env("FAULTS", host.path("shared"));
     let scheduler = Scheduler::start(&mut command, &host.socket(), &host.path("scheduler.log"));
 

@@ -23,7 +23,7 @@ fn switch(host: &Host, name: &str, library: &Path, symbol: &str) -> String {
 #[test]
 fn berkeley_db_commits_and_rolls_back_through_its_own_switch() {
     let host = host!();
-    let writer = compile(&host, "berkeley_writer", &["-ldb-5.3"]);
+    let writer = host.compile("berkeley_writer", &["-ldb-5.3"]);
     let library = Command::new("cc")
         .arg("-print-file-name=libdb-5.3.so")
         .output()
@@ -95,7 +95,7 @@ impl Mock<'_> {
 }
 
 fn mock(host: &Host) -> (Mock<'_>, Scheduler) {
-    let library = compile(host, "mock_switch", &[]);
+    let library = host.compile("mock_switch", &[]);
     host.configure(
         &(switch(host, "mock", &library, "mock_switch")
             + &switch(host, "dynamic", &library, "dynamic_switch")),
