@@ -2,6 +2,7 @@
 
 mod crashes;
 mod databases;
+mod formats;
 mod hosts;
 mod requests;
 mod store;
