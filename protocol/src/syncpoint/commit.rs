@@ -86,6 +86,21 @@ pub fn commit(
     decide: impl FnOnce(Vec<PreparedBranch>) -> Result<(), Error>,
 ) -> Report {
     let mut votes = Vec::new();
+    let report = run_phases(branches, &mut votes, queue_has_work, decide);
+    let committed = (report.error.as_ref()).is_none_or(|error| error.kind == ErrorKind::Heuristic);
+    let voters = branches.iter_mut().zip(votes);
+    for (branch, _) in voters.filter(|(_, vote)| *vote == Vote::ReadOnly) {
+        branch.manager.release(committed);
+    }
+    report
+}
+
+fn run_phases(
+    branches: &mut [Branch<'_>],
+    votes: &mut Vec<Vote>,
+    queue_has_work: bool,
+    decide: impl FnOnce(Vec<PreparedBranch>) -> Result<(), Error>,
+) -> Report {
     let mut prepared = Vec::new();
     let count = branches.len();
     for (index, branch) in branches.iter_mut().enumerate() {
@@ -106,7 +121,7 @@ pub fn commit(
             }
             Err(fault) => {
                 let mut report = Report::voted_against(branch.resource, &fault);
-                report.undo(branches, &votes);
+                report.undo(branches, votes);
                 return report;
             }
         }
@@ -117,11 +132,11 @@ pub fn commit(
         && refusal.kind != ErrorKind::OutcomeUnknown
     {
         report.error = Some(ErrorKind::RolledBack.because(&refusal.message));
-        report.undo(branches, &votes);
+        report.undo(branches, votes);
         return report;
     }
     let voters = branches.iter_mut().zip(votes);
-    for (branch, _) in voters.filter(|(_, vote)| *vote != Vote::ReadOnly) {
+    for (branch, _) in voters.filter(|(_, vote)| **vote != Vote::ReadOnly) {
         match decision {
             Ok(()) => complete(branch, &mut report),
             Err(_) => report.abandon(branch),

@@ -68,6 +68,9 @@ pub trait ResourceManager: Any + Send {
     /// Ends the branch's work and votes. An error is a vote against.
     fn prepare(&mut self, xid: &Xid) -> Result<Vote, Fault>;
 
+    /// Tells a branch that voted [`Vote::ReadOnly`] whether the rest has committed.
+    fn release(&mut self, _committed: bool) {}
+
     /// Ends the branch's work and commits it unprepared.
     fn commit_one_phase(&mut self, xid: &Xid) -> Result<(), Fault>;
 
@@ -98,7 +101,7 @@ pub trait ResourceManager: Any + Send {
 pub enum Vote {
     /// `receipt` is the server's own number for the branch, if it can tell its fate later.
     Prepared { receipt: Option<u64> },
-    /// Nothing was written. The branch is over.
+    /// Nothing was written, so there is nothing to recover.
     ReadOnly,
 }
 

@@ -189,10 +189,20 @@ impl<D: PostgresDriver> ResourceManager for PostgresResource<D> {
     fn prepare(&mut self, xid: &Xid) -> Result<Vote, Fault> {
         let receipt = self.check_branch(xid)?;
         if receipt.is_none() && self.row(MAY_HAVE_WRITTEN)? == ["0"] {
-            return self.run("COMMIT").map(|()| Vote::ReadOnly);
+            return Ok(Vote::ReadOnly);
         }
         self.run(&format!("PREPARE TRANSACTION '{xid}'"))?;
         Ok(Vote::Prepared { receipt })
+    }
+
+    /// It stays open until now, since no query shows whether it holds a NOTIFY.
+    fn release(&mut self, committed: bool) {
+        if self
+            .run(if committed { "COMMIT" } else { "ROLLBACK" })
+            .is_err()
+        {
+            self.disconnect();
+        }
     }
 
     fn commit_one_phase(&mut self, xid: &Xid) -> Result<(), Fault> {

@@ -65,6 +65,10 @@ impl<R: ResourceManager> ResourceManager for Stepped<R> {
             .inspect(|_| reach(&format!("prepared-{}", name(xid))))
     }
 
+    fn release(&mut self, committed: bool) {
+        self.0.release(committed);
+    }
+
     fn commit_one_phase(&mut self, xid: &Xid) -> Result<(), Fault> {
         self.0.commit_one_phase(xid)
     }

@@ -1,5 +1,6 @@
 //! What PostgreSQL and MariaDB do to a transaction manager that isn't careful.
 
+use multitrans_resources::postgres::fallible_iterator::FallibleIterator;
 use multitrans_sdk::queue::{Filter, Settlement};
 use multitrans_test_databases::{MariaDb, Postgres};
 
@@ -480,4 +481,31 @@ fn a_one_phase_commit_past_the_time_out_is_backed_out() {
     let late = host.call(ALICE, "T", &format!("outlast 60\npg db {}", insert("late")));
     late.fails_with(86);
     assert!(ledger(&database).is_empty());
+}
+
+#[test]
+fn a_notice_goes_out_only_if_the_transaction_commits() {
+    let host = host!();
+    let database = Postgres::start();
+    database.sql("CREATE TABLE once (number int UNIQUE DEFERRABLE INITIALLY DEFERRED)");
+    host.configure(&(resource("bell", &database) + &resource("db", &database)));
+    teller(&host, "T", &["bell", "db"], 1, "");
+    let _scheduler = host.serve();
+    let mut listener = database.client();
+    listener.batch_execute("LISTEN news").unwrap();
+    for (notice, rows) in [("refused", "(1), (1)"), ("kept", "(1)")] {
+        let script =
+            format!("pg bell NOTIFY news, '{notice}'\npg db INSERT INTO once VALUES {rows}");
+        let (called, queued) = (host.call(ALICE, "T", &script), script.replace('1', "2"));
+        let replied = reply(&host, put(&host, "T", &queued));
+        assert_eq!(
+            [called.status.success(), replied.is_ok()],
+            [notice == "kept"; 2]
+        );
+    }
+    let mut notices = listener.notifications();
+    for _ in 0..2 {
+        let notice = notices.timeout_iter(PATIENCE).next().unwrap().unwrap();
+        assert_eq!(notice.payload(), "kept");
+    }
 }
