@@ -22,16 +22,7 @@ impl Check {
         let settings = source.load()?;
         let findings = multitrans_scheduler::check(&settings)?;
         for warning in &findings.warnings {
-            let line = warning
-                .line()
-                .map(|line| format!(":{line}"))
-                .unwrap_or_default();
-            eprintln!(
-                "warning: {}{line}: {}; {}",
-                warning.path.display(),
-                warning.message,
-                warning.help
-            );
+            eprintln!("warning: {}", warning.as_warning());
         }
         let problems = settings
             .problems

@@ -56,6 +56,13 @@ impl Problem {
         self.excerpt.as_ref().map(|excerpt| excerpt.line)
     }
 
+    /// The whole of it in one line, for a problem that stops nothing.
+    pub fn as_warning(&self) -> String {
+        let line = self.line().map(|line| format!(":{line}"));
+        let (path, line) = (printable_path(&self.path), line.unwrap_or_default());
+        format!("{path}{line}: {}; {}", self.message, self.help)
+    }
+
     /// Points at `span` of the file's `text`, or at its first line if it has several.
     pub(crate) fn marking(mut self, text: &str, span: Range<usize>) -> Self {
         let start = text.floor_char_boundary(span.start);

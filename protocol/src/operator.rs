@@ -328,4 +328,6 @@ pub struct Reloaded {
     pub profiles: u32,
     /// Each is ready to print. Whatever they name keeps its old version.
     pub problems: Vec<String>,
+    /// One line each. They keep nothing from serving.
+    pub warnings: Vec<String>,
 }

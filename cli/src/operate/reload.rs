@@ -21,6 +21,9 @@ pub fn run(socket: &Path) -> Result<()> {
 }
 
 pub fn show_problems(reloaded: &Reloaded) {
+    for warning in &reloaded.warnings {
+        note(format_args!("warning: {}", printable_lines(warning)));
+    }
     for problem in &reloaded.problems {
         note(format_args!("{}\n", printable_lines(problem)));
     }

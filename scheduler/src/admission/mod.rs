@@ -253,13 +253,13 @@ impl Admission {
     }
 
     /// Puts these settings in force, and has every shell replaced. A profile that is `unreadable`,
-    /// or can't be run, keeps the version that is in force.
+    /// or can't be run, keeps the version that is in force. Returns what deserves a warning.
     pub async fn load(
         self: &Arc<Self>,
         config: Config,
         profiles: Vec<Profile>,
         unreadable: Vec<Problem>,
-    ) {
+    ) -> Vec<Problem> {
         let _updating = self.updating.lock().await;
         let mut profiles: Vec<_> = profiles.into_iter().map(Arc::new).collect();
         let broken: std::collections::HashSet<_> =
@@ -268,8 +268,12 @@ impl Admission {
             broken.contains(&profile.path) && config.classes.contains_key(&profile.class)
         };
         profiles.extend(self.profiles().into_iter().filter(still_fits));
-        self.update(Arc::new(config), profiles, unreadable, true)
+        let survey = self
+            .update(Arc::new(config), profiles.clone(), unreadable, true)
             .await;
+        // It reads the files again, to find the lines.
+        let warnings = tokio::task::spawn_blocking(move || survey.unknown_names(&profiles));
+        warnings.await.unwrap_or_default()
     }
 
     /// Asks the directory again about everything that a session or a shell rests on.
@@ -291,7 +295,7 @@ impl Admission {
         profiles: Vec<Arc<Profile>>,
         unreadable: Vec<Problem>,
         roll: bool,
-    ) {
+    ) -> Survey {
         self.directory.expire(config.directory_timeout).await;
         let newcomers = self.state().registry.newcomers();
         let survey = Survey::take(
@@ -327,6 +331,7 @@ impl Admission {
         }
         checks.join_all().await;
         let _ = self.dispatcher.ask(Dispatcher::sweep).await;
+        survey
     }
 
     async fn recheck(&self, catalog: &Catalog, ask: Ask, grant: Arc<Grant>) {

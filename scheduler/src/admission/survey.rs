@@ -295,7 +295,14 @@ impl Survey {
     }
 
     /// Names in allow lists that the directory does not know. They stop nothing.
-    pub fn unknown_names(&self, profile: &Profile) -> Vec<Problem> {
+    pub fn unknown_names(&self, profiles: &[Arc<Profile>]) -> Vec<Problem> {
+        profiles
+            .iter()
+            .flat_map(|profile| self.unknown_in(profile))
+            .collect()
+    }
+
+    fn unknown_in(&self, profile: &Profile) -> Vec<Problem> {
         let users = profile
             .allow_users
             .iter()
@@ -348,9 +355,6 @@ pub fn check(settings: &Settings) -> std::io::Result<Findings> {
             .iter()
             .filter_map(|profile| survey.cast(&settings.config, profile, &[]).err())
             .collect(),
-        warnings: profiles
-            .iter()
-            .flat_map(|profile| survey.unknown_names(profile))
-            .collect(),
+        warnings: survey.unknown_names(&profiles),
     })
 }

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
-use multitrans_profiles::Settings;
+use multitrans_profiles::{Problem, Settings};
 use multitrans_protocol::operator::Reloaded;
 use multitrans_protocol::{ErrorKind, Result};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -167,7 +167,9 @@ impl Server {
         let retention = config.usage_retention;
         self.ledger
             .tell(move |stores| stores.usage.set_retention(retention));
-        self.admission.load(config, profiles, problems).await;
+        let warnings = self.admission.load(config, profiles, problems).await;
+        let warnings = Vec::from_iter(warnings.iter().map(Problem::as_warning));
+        warnings.iter().for_each(|line| tracing::warn!("{line}"));
         let (config, profiles) = (self.admission.config(), self.admission.profiles());
         if let Err(error) = self
             .queue
@@ -188,6 +190,7 @@ impl Server {
         Reloaded {
             profiles: self.admission.profiles().len() as u32,
             problems,
+            warnings,
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use multitrans_protocol::operator::{Command, Reloaded, Status};
+use multitrans_protocol::operator::{ClassChange, Command, Reloaded, Status};
 use multitrans_protocol::{Error, ErrorKind, Result, control};
 use serde::Serialize;
 
@@ -16,22 +16,56 @@ fn answer(value: impl Serialize) -> Result<Vec<u8>> {
     Ok(control::encode(&Ok::<_, Error>(value)))
 }
 
+/// A command that only operators may give, in the words of the CLI. `None` for any other.
+fn as_typed(command: &Command) -> Option<String> {
+    Some(match command {
+        Command::Reload => "reload".into(),
+        Command::Flush => "flush".into(),
+        Command::SetActive { tp, level, active } => {
+            let verb = if *active { "enable" } else { "disable" };
+            format!("profile {verb} {tp} ({level})")
+        }
+        Command::Class { name, change } => match change {
+            ClassChange::Drain => format!("class drain {name}"),
+            ClassChange::Purge => format!("class purge {name}"),
+            ClassChange::Resume => format!("class resume {name}"),
+        },
+        Command::Status
+        | Command::Usage(_)
+        | Command::Records { .. }
+        | Command::Logs { .. }
+        | Command::Profiles
+        | Command::Explain { .. }
+        | Command::ProfileDirectory
+        | Command::Cancel { .. }
+        | Command::Queue
+        | Command::SideInformation => return None,
+    })
+}
+
 impl Server {
     /// Returns the frame that answers `command`.
     pub(super) async fn operate(&self, uid: Uid, command: Command) -> Result<Vec<u8>> {
         let rights = self.admission.rights(uid).await?;
         let only_of = (!rights.operator).then_some(uid);
-        if matches!(
-            command,
-            Command::SetActive { .. } | Command::Reload | Command::Flush | Command::Class { .. }
-        ) {
+        if let Some(change) = as_typed(&command) {
             if !rights.operator {
-                tracing::warn!(user = rights.name, ?command, "refused a change");
+                tracing::warn!(user = rights.name, command = change, "refused a change");
                 return Err(ErrorKind::NotAllowed.because(
                     "changes need root, or membership of the configuration's `operators_group`",
                 ));
             }
-            tracing::info!(user = rights.name, ?command, "an operator's change");
+            tracing::info!(user = rights.name, command = change, "an operator's change");
+        }
+        if let Command::Usage(query) | Command::Records { query, .. } = &command
+            && query
+                .user
+                .as_ref()
+                .is_some_and(|user| !rights.operator && *user != rights.name)
+        {
+            return Err(ErrorKind::NotAllowed.because(
+                "another user's usage needs root, or membership of the configuration's `operators_group`",
+            ));
         }
         match command {
             Command::Status => answer(self.status(&rights).await?),

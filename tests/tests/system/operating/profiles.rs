@@ -149,3 +149,13 @@ fn what_show_prints_is_the_same_profile_again() {
         assert_eq!(show(), shown);
     }
 }
+
+#[test]
+fn a_name_that_admits_nobody_is_warned_of_at_the_start_and_by_a_reload() {
+    let host = host!();
+    host.open_profile("PROBE", "per-user", &["probe"], "allow_groups = ['stuff']");
+    let scheduler = host.serve();
+    let warning = "PROBE.toml:6: there is no group `stuff`; correct the name";
+    assert_mentions!(scheduler.log(), warning);
+    assert_mentions!(run(&host, None, "reload").fails_with(0), warning);
+}

@@ -27,7 +27,9 @@ fn ordinary_users_see_and_cancel_only_their_own_work() {
             }
         }
     }
-    assert_eq!(json(&host, ALICE, "usage --user bob"), json!([]));
+    assert_mentions!(run(&host, ALICE, "usage --user alice").succeeds(), "alice");
+    run(&host, ALICE, "usage --user bob").fails_with(NOT_ALLOWED);
+    run(&host, ALICE, "usage --records --user bob").fails_with(NOT_ALLOWED);
     run(&host, ALICE, "profile which PROBE --user bob").fails_with(NOT_ALLOWED);
 
     // One that can't be cancelled does not spare the next.
@@ -49,15 +51,15 @@ fn changes_need_root_or_the_operators_group_and_are_logged_as_json() {
     let scheduler = host.serve();
     std::fs::remove_file(host.path("profiles/BROKEN.toml")).unwrap();
     let changes = [
-        ("reload", "Reload"),
-        ("flush", "Flush"),
-        ("class drain default", "Drain"),
-        ("class purge default", "Purge"),
-        ("class resume default", "Resume"),
-        ("profile disable PROBE", "active: false"),
-        ("profile enable PROBE", "active: true"),
+        "reload",
+        "flush",
+        "class drain default",
+        "class purge default",
+        "class resume default",
+        "profile disable PROBE",
+        "profile enable PROBE",
     ];
-    for (command, _) in changes {
+    for command in changes {
         for user in [ALICE, GATEWAY] {
             assert_mentions!(
                 run(&host, user, command).fails_with(NOT_ALLOWED),
@@ -67,7 +69,7 @@ fn changes_need_root_or_the_operators_group_and_are_logged_as_json() {
         host.call(ALICE, "PROBE", "uid").succeeds();
     }
     for (operator, name) in [(Some(OPERATOR), "olive"), (None, "root")] {
-        for (command, logged) in changes {
+        for command in changes {
             run(&host, operator, command).succeeds();
             let log = scheduler.log();
             let entries = log.lines().map(|line| line.parse::<Value>().expect(line));
@@ -77,7 +79,7 @@ fn changes_need_root_or_the_operators_group_and_are_logged_as_json() {
                 (&last["user"], &last["level"]),
                 (&json!(name), &json!("INFO"))
             );
-            assert_mentions!(last["command"], logged);
+            assert_mentions!(last["command"], command);
             assert_eq!(
                 (&changes[0]["user"], &changes[0]["level"]),
                 (&json!("alice"), &json!("WARN"))
