@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 
 use anyhow::{Context, Result};
 use multitrans_protocol::syncpoint::recovery::{Finding, Probe};
-use multitrans_protocol::syncpoint::{read_frame, write_frame};
+use multitrans_protocol::syncpoint::{encode_frame, read_frame};
 use multitrans_resources::{Mysql, Postgres};
 use multitrans_sdk::syncpoint::{Fault, FaultKind, ResourceKind, ResourceManager, XaLibrary};
 use nix::unistd::{Gid, Uid, geteuid, setgid, setgroups, setuid};
@@ -31,7 +31,7 @@ pub fn serve(user: &str) -> Result<()> {
             .context("the first probe must connect")?;
         let finding: Result<Finding, Fault> =
             unprivileged.clone().and_then(|()| probe.apply(manager));
-        if write_frame(|frame| link.write_all(frame), &finding).is_err() {
+        if link.write_all(&encode_frame(&finding)?).is_err() {
             break;
         }
     }

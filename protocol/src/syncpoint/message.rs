@@ -210,13 +210,6 @@ pub enum InDoubtKind {
     Transaction,
 }
 
-pub fn write_frame(
-    send: impl FnOnce(&[u8]) -> io::Result<()>,
-    value: &impl Serialize,
-) -> io::Result<()> {
-    send(&encode_frame(value)?)
-}
-
 /// A little-endian length, and then the value.
 pub fn encode_frame(value: &impl Serialize) -> io::Result<Vec<u8>> {
     let mut frame = Vec::with_capacity(256);

@@ -13,7 +13,7 @@ pub use error::{Error, ErrorKind};
 pub use message::{
     Answer, Call, Command, InDoubt, InDoubtKind, MAX_FRAME, MAX_WAIT, Operation, PreparedBranch,
     Scope, Settlement, XaCall, XaEnd, XaStart, await_frame, encode_frame, read_body, read_frame,
-    read_length, write_frame,
+    read_length,
 };
 pub use request::{
     Contents, Filter, MAX_DATA, MAX_KEY, Owner, Receipt, RequestId, RequestInfo, RequestState,

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use multitrans_profiles::ConnectRetry;
 use multitrans_protocol::syncpoint::recovery::{Finding, Probe};
-use multitrans_protocol::syncpoint::{Fault, FaultKind, Xid, read_frame, write_frame};
+use multitrans_protocol::syncpoint::{Fault, FaultKind, Xid, encode_frame, read_frame};
 
 use super::Shared;
 use crate::catalog::resource_spec;
@@ -76,7 +76,8 @@ impl Helper {
     }
 
     fn ask(&mut self, probe: &Probe) -> io::Result<Result<Finding, Fault>> {
-        let answer = write_frame(|frame| self.link.write_all(frame), probe)
+        let answer = encode_frame(probe)
+            .and_then(|frame| self.link.write_all(&frame))
             .and_then(|()| read_frame(&mut self.link));
         // A late answer must not pass for that of the next probe.
         answer.inspect_err(|_| self.kill_if_running())
