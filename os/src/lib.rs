@@ -6,6 +6,7 @@ pub mod clock;
 pub mod directory;
 pub mod environment;
 pub mod fork;
+pub mod futex;
 pub mod heap;
 pub mod identity;
 pub mod inherited;

@@ -1,14 +1,16 @@
 //! Lets one process sleep until another has news, with no system call while neither sleeps.
 //!
 //! The sleeper takes a [`Bell::mark`], looks for work, and sleeps only if [`Bell::arm`] shows that
-//! nothing has rung since the mark. One word holds the count and the flag, so no ring is lost.
+//! nothing has rung since the mark. One word holds the count and the flags, so no ring is lost.
 
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
-use crate::memory::Word;
+use crate::memory::{Word, futex};
 
 const ASLEEP: u64 = 1;
-const RING: u64 = 2;
+const DOZING: u64 = 2;
+const RING: u64 = 4;
 
 #[derive(Clone, Copy)]
 pub struct Bell<'a>(pub(crate) &'a Word);
@@ -27,8 +29,11 @@ impl Bell<'_> {
     #[inline]
     #[must_use]
     pub fn ring(self) -> bool {
-        self.0.fetch_add(RING, Ordering::AcqRel) & ASLEEP != 0
-            && self.0.fetch_and(!ASLEEP, Ordering::AcqRel) & ASLEEP != 0
+        let before = self.0.fetch_add(RING, Ordering::AcqRel);
+        if before & DOZING != 0 {
+            futex::wake(self.0);
+        }
+        before & ASLEEP != 0 && self.0.fetch_and(!ASLEEP, Ordering::AcqRel) & ASLEEP != 0
     }
 
     /// Asks to be woken. Returns false if the bell has rung since `mark`: do not sleep then.
@@ -42,6 +47,15 @@ impl Bell<'_> {
             Ok(_) => true,
             Err(current) => current == armed,
         }
+    }
+
+    /// Sleeps for a moment, at less cost than on a socket, but deaf to a hang-up.
+    pub fn doze(self, mark: Mark, timeout: Duration) {
+        let before = self.0.fetch_or(DOZING, Ordering::AcqRel);
+        if before & !ASLEEP == mark.0 {
+            futex::wait(self.0, before | DOZING, timeout);
+        }
+        self.0.fetch_and(!DOZING, Ordering::AcqRel);
     }
 
     /// Spares the ringer a system call, after a sleep that something else ended.

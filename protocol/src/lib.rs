@@ -1,6 +1,6 @@
 //! What callers, shells and the scheduler agree on, written once for every language and side.
 //!
-//! Nothing here blocks. Whatever a peer can write is copied out and then checked.
+//! Nothing here blocks for more than a moment. Whatever a peer can write is copied out and then checked.
 #![forbid(unsafe_code)]
 
 pub mod bell;
@@ -14,6 +14,7 @@ pub mod link;
 mod memory {
     pub use std::sync::atomic::AtomicU64 as Word;
 
+    pub use multitrans_os::futex;
     pub use multitrans_os::shared_memory::SharedMemory;
 }
 pub mod operator;

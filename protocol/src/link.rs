@@ -55,6 +55,16 @@ impl fmt::Display for Schedule {
     }
 }
 
+/// How often a shell reads its CPU clocks, which costs more than a short conversation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Metering {
+    EachConversation,
+    /// Quick conversations of one payer in a row share a reading.
+    EachPayer,
+    /// One user pays for the whole process, and the kernel is asked.
+    Never,
+}
+
 /// Comes with two descriptors: the link's memory, and the socket behind the shell's output.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Briefing {
@@ -66,6 +76,7 @@ pub struct Briefing {
     pub switches: bool,
     pub working_directory: Option<PathBuf>,
     pub umask: u32,
+    pub metering: Metering,
     /// Whether the profile names resources for its global transactions.
     pub has_resources: bool,
     /// Proves to the scheduler that a connection comes from this shell.
@@ -113,7 +124,7 @@ pub struct Leave {
 /// Closes a stretch of the shell's life that is billed, and logged, as one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Reading {
-    /// CPU time since the previous reading, in nanoseconds.
+    /// CPU time since it was last reported, in nanoseconds. 0 if a later report will hold it.
     pub cpu: u64,
     /// How many bytes of output the shell had written in all.
     pub output: u64,
@@ -156,6 +167,8 @@ pub enum Report {
         reading: Reading,
         ready: bool,
     },
+    /// Nanoseconds of CPU time that the payer of the last conversation still owes.
+    Arrears(u64),
     /// A request was posted in this session, and the shell will not take it.
     PassedOn(SessionId),
     /// No further report will name this session.

@@ -29,6 +29,13 @@ mod memory {
     use loom::cell::Cell;
     pub use loom::sync::atomic::AtomicU64 as Word;
 
+    /// A doze may end at any moment, so all that counts is what it does to the bell.
+    pub mod futex {
+        pub fn wait(_: &super::Word, _: u64, _: std::time::Duration) {}
+
+        pub fn wake(_: &super::Word) {}
+    }
+
     pub struct SharedMemory {
         words: [Word; 5],
         bytes: [Cell<u8>; 8],
@@ -98,14 +105,17 @@ impl Session {
         }
     }
 
-    /// The SDK's wait.
+    /// The SDK's wait, in which a caller first dozes.
     fn wait(&self, side: usize, mut ready: impl FnMut() -> bool) {
+        let mut dozes = side == WRITER;
         loop {
             let mark = self.bell(side).mark();
             if ready() {
                 return;
             }
-            if self.bell(side).arm(mark) {
+            if std::mem::take(&mut dozes) {
+                self.bell(side).doze(mark, std::time::Duration::ZERO);
+            } else if self.bell(side).arm(mark) {
                 self.sockets[side].wait();
             }
         }

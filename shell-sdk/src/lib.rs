@@ -36,6 +36,7 @@ mod conversation;
 mod events;
 mod intake;
 pub mod interruption;
+mod meter;
 mod persona;
 pub mod queue;
 mod regulars;

@@ -6,11 +6,12 @@ use std::time::Duration;
 use multitrans_os::private::PrivateFd;
 use multitrans_os::{clock, socket, stdio};
 use multitrans_protocol::gate::Standby;
-use multitrans_protocol::link::{Reading, Report, ShellLink, nanoseconds};
+use multitrans_protocol::link::{Metering, Reading, Report, ShellLink, nanoseconds};
 use multitrans_protocol::patience::Patience;
 
 use crate::ErrorKind;
 use crate::intake::Attached;
+use crate::meter::Meter;
 
 /// How long a shell waits for its caller before it says so.
 const SILENCE: Duration = Duration::from_millis(100);
@@ -25,7 +26,7 @@ pub struct Reporter {
     /// The socket behind stdout and stderr.
     output: PrivateFd,
     patience: Patience,
-    cpu_reported: Duration,
+    meter: Meter,
     started: u64,
 }
 
@@ -33,13 +34,13 @@ pub struct Reporter {
 pub struct SharedReporter(Arc<Mutex<Reporter>>);
 
 impl SharedReporter {
-    pub fn new(link: ShellLink, socket: PrivateFd, output: PrivateFd) -> Self {
+    pub fn new(link: ShellLink, socket: PrivateFd, output: PrivateFd, metering: Metering) -> Self {
         Self(Arc::new(Mutex::new(Reporter {
             link,
             socket,
             output,
             patience: Patience::default(),
-            cpu_reported: Duration::ZERO,
+            meter: Meter::new(metering),
             started: 0,
         })))
     }
@@ -63,7 +64,10 @@ impl Reporter {
         };
         let awaited = match report {
             // Another report follows these, or nothing is decided by them.
-            Report::Ended { .. } | Report::Overhead(_) | Report::Switching(_) => false,
+            Report::Ended { .. }
+            | Report::Overhead(_)
+            | Report::Arrears(_)
+            | Report::Switching(_) => false,
             _ => self.link.peer_bell().ring(),
         };
         if awaited || filling_up || matches!(report, Report::PassedOn(_)) {
@@ -76,17 +80,37 @@ impl Reporter {
         self.started < self.link.leave().conversations
     }
 
-    pub fn take_reading(&mut self) -> Reading {
-        // What has been printed belongs to the stretch that ends here.
-        stdio::flush_output();
-        let used = clock::cpu_used();
-        let cpu = nanoseconds(used.saturating_sub(std::mem::replace(&mut self.cpu_reported, used)));
-        let output = self.output_written();
-        Reading { cpu, output }
+    /// Bills the time since the last reading to the generic ID.
+    pub fn report_overhead(&mut self) {
+        let (output, cpu) = (self.output_written(), self.meter.read(clock::now()));
+        self.report(Report::Overhead(Reading { cpu, output }));
+    }
+
+    /// Closes a conversation's bill, and returns the time. If the shell is `ready` for more work,
+    /// it may owe [`Self::report_arrears`].
+    pub fn report_finished(&mut self, ready: bool) -> Duration {
+        let (output, now) = (self.output_written(), clock::now());
+        let cpu = match ready {
+            true => self.meter.read_or_put_off(now),
+            false => self.meter.read(now),
+        };
+        let (at, reading) = (nanoseconds(now), Reading { cpu, output });
+        self.report(Report::Finished { at, reading, ready });
+        now
+    }
+
+    /// Comes before the shell works for anyone but the last payer.
+    pub fn report_arrears(&mut self) {
+        if self.meter.is_behind() {
+            let cpu = self.meter.read(clock::now());
+            self.report(Report::Arrears(cpu));
+        }
     }
 
     /// Waits until the dispatcher has read what is written, which is the only way to count it.
     fn output_written(&mut self) -> u64 {
+        // What has been printed belongs to the stretch that ends here.
+        stdio::flush_output();
         let mut enough = None;
         loop {
             let mut all_read = || {

@@ -22,7 +22,7 @@ use crate::{Conversation, ErrorKind, Result, Schedule, Token, User};
 
 /// How long [`Shell::get_transaction`] waits before it reports that there is no work.
 const NO_WORK_AFTER: Duration = Duration::from_secs(300);
-/// What the process uses during a longer sleep is billed to the generic ID, not to the next caller.
+/// What the process uses during a longer sleep is billed to the generic ID, not to a caller.
 const BRIEF_SLEEP: Duration = Duration::from_millis(10);
 
 /// What a shell's wait for work ended with.
@@ -78,6 +78,8 @@ pub struct Shell {
     events: Option<Events>,
     /// After an event a waiting request comes first, so that neither starves the other.
     event_came_last: bool,
+    /// Its last sleep was brief, so the next may be too, and not worth two switches of identity.
+    in_demand: bool,
     current: Option<(Arc<Attached>, Conversation)>,
 }
 
@@ -104,16 +106,18 @@ impl Shell {
             capabilities::confine_to_this_process()?;
         }
         Ok(Self {
-            briefing,
             reporter: SharedReporter::new(
                 ShellLink::map(memory.as_fd())?,
                 link.into(),
                 output.into(),
+                briefing.metering,
             ),
+            briefing,
             intake: Intake::new(),
             wardrobe: None,
             events: None,
             event_came_last: false,
+            in_demand: false,
             current: None,
         })
     }
@@ -252,13 +256,7 @@ impl Shell {
             return false;
         };
         conversation.abend("the TP left the conversation open");
-        let mut reporter = self.reporter.lock();
-        let (reading, now) = (reporter.take_reading(), clock::now());
-        reporter.report(Report::Finished {
-            at: nanoseconds(now),
-            reading,
-            ready,
-        });
+        let now = self.reporter.lock().report_finished(ready);
         self.intake.share_core(now);
         true
     }
@@ -269,7 +267,7 @@ impl Shell {
         let shared = self.reporter.clone();
         let mut reporter = shared.lock();
         if !was_serving {
-            report_overhead(&mut reporter);
+            reporter.report_overhead();
             reporter.report(Report::Ready);
         }
         let mut wardrobe = self
@@ -280,6 +278,7 @@ impl Shell {
         let wardrobe = self.wardrobe.insert(wardrobe);
         if !matches!(found, Ok(Found::Request)) {
             self.intake.stand_down(&mut reporter);
+            reporter.report_arrears();
             reporter.report(Report::Away);
             wardrobe.go_home()?;
             return found;
@@ -307,7 +306,7 @@ impl Shell {
         generic: bool,
         timeout: Duration,
     ) -> Result<Found> {
-        let mut deadline = None;
+        let (mut deadline, mut may_linger) = (None, self.in_demand);
         loop {
             let requests_first = std::mem::take(&mut self.event_came_last);
             if !requests_first
@@ -338,13 +337,21 @@ impl Shell {
             if left == Some(Duration::ZERO) {
                 return Ok(Found::NoWork);
             }
+            let events = self.events.as_ref().map(Events::as_fd);
             // A caller may signal the shell for as long as it runs as them.
-            wardrobe.go_home()?;
-            crate::interruption::check()?;
-            self.intake
-                .sleep(reporter, self.events.as_ref().map(Events::as_fd), left)?;
-            if clock::now() - before > BRIEF_SLEEP {
-                report_overhead(reporter);
+            if std::mem::take(&mut may_linger) {
+                let brief = left.map_or(BRIEF_SLEEP, |left| left.min(BRIEF_SLEEP));
+                self.intake.sleep(reporter, events, Some(brief))?;
+            } else {
+                reporter.report_arrears();
+                wardrobe.go_home()?;
+                crate::interruption::check()?;
+                self.intake.sleep(reporter, events, left)?;
+            }
+            self.in_demand = clock::now() - before < BRIEF_SLEEP;
+            if !self.in_demand {
+                reporter.report_arrears();
+                reporter.report_overhead();
             }
         }
     }
@@ -359,10 +366,14 @@ impl Shell {
         // The switch comes first: the last caller can signal us until then, and must not be able
         // to kill a request that is already someone else's.
         let persona = candidate.session.persona.as_ref().filter(|_| !generic);
-        if persona.is_some_and(|persona| persona.user.uid != wardrobe.worn().user.uid) {
-            reporter.report(Report::Switching(candidate.session.id));
+        let next = persona.unwrap_or(wardrobe.own()).clone();
+        if next.user.uid != wardrobe.worn().user.uid {
+            reporter.report_arrears();
+            if persona.is_some() {
+                reporter.report(Report::Switching(candidate.session.id));
+            }
         }
-        wardrobe.wear(&persona.unwrap_or(wardrobe.own()).clone());
+        wardrobe.wear(&next);
         if !self.intake.take(&candidate, reporter) {
             return false;
         }
@@ -381,11 +392,6 @@ impl Shell {
         self.current = Some((session, conversation));
         true
     }
-}
-
-fn report_overhead(reporter: &mut Reporter) {
-    let reading = reporter.take_reading();
-    reporter.report(Report::Overhead(reading));
 }
 
 impl Drop for Shell {

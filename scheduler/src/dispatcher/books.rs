@@ -91,12 +91,21 @@ impl Books {
         cpu
     }
 
-    pub fn overhead(&mut self, shell: &mut Shell, reading: Reading, now: Time) {
-        let cpu = Self::believed_cpu(shell, Duration::from_nanos(reading.cpu));
-        self.bill(&shell.blueprint, &shell.owner, now).totals += Totals {
+    fn charge(&mut self, shell: &Shell, payer: &Account, cpu: Duration, now: Time) {
+        self.bill(&shell.blueprint, payer, now).totals += Totals {
             cpu,
             ..Totals::default()
         };
+    }
+
+    pub fn arrears(&mut self, shell: &mut Shell, payer: &Account, cpu: Duration, now: Time) {
+        let cpu = Self::believed_cpu(shell, cpu);
+        self.charge(shell, payer, cpu, now);
+    }
+
+    pub fn overhead(&mut self, shell: &mut Shell, reading: Reading, now: Time) {
+        let cpu = Self::believed_cpu(shell, Duration::from_nanos(reading.cpu));
+        self.charge(shell, &shell.owner, cpu, now);
         let text = shell.output.take_until(&shell.link, reading.output);
         self.log(shell, text);
     }
@@ -154,6 +163,7 @@ impl Books {
             };
             self.records.push(record);
         }
+        shell.last_payer = Some(conversation.payer);
     }
 
     /// Bills the shell's owner for all CPU time up to `total` that nobody has paid for.
@@ -161,10 +171,7 @@ impl Books {
         let cpu = total.saturating_sub(shell.cpu_billed);
         shell.cpu_billed += cpu;
         if !cpu.is_zero() {
-            self.bill(&shell.blueprint, &shell.owner, now).totals += Totals {
-                cpu,
-                ..Totals::default()
-            };
+            self.charge(shell, &shell.owner, cpu, now);
         }
     }
 

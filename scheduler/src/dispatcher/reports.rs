@@ -164,6 +164,11 @@ impl Dispatcher {
                 between_conversations?;
                 self.books.overhead(shell, reading, self.now);
             }
+            Report::Arrears(cpu) => {
+                between_conversations?;
+                let (payer, cpu) = (shell.last_payer.clone()?, Duration::from_nanos(cpu));
+                self.books.arrears(shell, &payer, cpu, self.now);
+            }
             Report::Started {
                 session,
                 at,

@@ -11,7 +11,9 @@ use multitrans_os::socket;
 use multitrans_protocol::bell::Mark;
 use multitrans_protocol::control;
 use multitrans_protocol::gate::{Generation, Phase, Standby};
-use multitrans_protocol::link::{Attachment, Briefing, DispatcherLink, Order, Secret, SessionId};
+use multitrans_protocol::link::{
+    Attachment, Briefing, DispatcherLink, Metering, Order, Secret, SessionId,
+};
 use multitrans_protocol::{Error, ErrorKind};
 use rustc_hash::FxHashMap;
 use tokio::sync::oneshot;
@@ -43,6 +45,7 @@ pub struct Shell {
     /// Offers that the shell has yet to answer, in the order that it will.
     pub tickets: VecDeque<Ticket>,
     pub conversation: Option<Conversation>,
+    pub last_payer: Option<Arc<Account>>,
     pub has_asked_for_work: bool,
     /// Of a shared shell, when it first did.
     pub standing: Option<Standing>,
@@ -190,6 +193,11 @@ impl Dispatcher {
             switches: blueprint.ceiling.is_some(),
             working_directory: profile.working_directory.clone(),
             umask: profile.umask,
+            metering: match blueprint.tp.kind {
+                _ if profile.record_conversations => Metering::EachConversation,
+                Kind::Shared => Metering::EachPayer,
+                Kind::PerUser | Kind::OneShot | Kind::Launcher => Metering::Never,
+            },
             has_resources: !profile.transactions.resources.is_empty(),
             secret,
         };
@@ -220,6 +228,7 @@ impl Dispatcher {
             attached: FxHashMap::default(),
             tickets: VecDeque::new(),
             conversation: None,
+            last_payer: None,
             has_asked_for_work: false,
             standing: None,
             discredited: false,

@@ -80,14 +80,17 @@ impl Conversation {
         }
         crate::interruption::check()?;
         let left = self.time_left()?;
-        let pause = match &mut self.role {
-            Role::Caller(caller) => caller.owes_doorbell().then_some(STANDBY_GRACE),
-            Role::Tp(serving) => serving.note_waiting(),
+        let shortest = |pause| [timeout, left, pause].into_iter().flatten().min();
+        let (is_expected, pause) = match &mut self.role {
+            Role::Caller(caller) => (caller.owes_doorbell(), None),
+            Role::Tp(serving) => (false, serving.note_waiting()),
         };
-        if self.arm_bell(mark) {
-            let timeout = [timeout, left, pause].into_iter().flatten().min();
+        if is_expected {
+            let bell = self.endpoint.session().bell(Side::Caller);
+            bell.doze(mark, shortest(Some(STANDBY_GRACE)).unwrap_or_default());
+        } else if self.arm_bell(mark) {
             let mut descriptors = [PollFd::from_borrowed_fd(self.as_fd(), PollFlags::IN)];
-            socket::poll(&mut descriptors, timeout)?;
+            socket::poll(&mut descriptors, shortest(pause))?;
             if !descriptors[0].revents().is_empty() {
                 self.absorb_wakes();
             }

@@ -2,7 +2,7 @@
 //!
 //! Its arguments are commands too, run at start-up. `accept` there makes it serve without
 //! Get_Transaction; `watch PATH` and `watch-signal N` register events; `at-end COMMAND` is for its
-//! clean-up.
+//! clean-up; `one-thread` spares it the cost of switching a second thread.
 
 use std::error::Error;
 use std::io::Read;
@@ -22,17 +22,20 @@ fn main() -> Result<()> {
     // It shows whether a switch, and the loss of capabilities, reach a thread from before the SDK.
     let (to_early_thread, commands) =
         std::sync::mpsc::channel::<(String, std::sync::mpsc::Sender<String>)>();
-    thread::spawn(move || {
-        commands
-            .into_iter()
-            .for_each(|(command, reply)| drop(reply.send(report(&command))))
-    });
+    if !std::env::args().any(|argument| argument == "one-thread") {
+        thread::spawn(move || {
+            commands
+                .into_iter()
+                .for_each(|(command, reply)| drop(reply.send(report(&command))))
+        });
+    }
 
     let mut shell = Shell::start()?;
     let (mut accept, mut fifo, mut at_end, mut events) = (false, None, Vec::new(), String::new());
     for argument in std::env::args().skip(1) {
         match split(&argument) {
             ("accept", _) => accept = true,
+            ("one-thread", _) => {}
             ("watch", path) => {
                 let file = fs::File::options()
                     .read(true)
@@ -146,7 +149,7 @@ fn obey(line: &str) -> Result<String> {
         "hold" => drop(vec![1u8; argument.parse::<usize>()? << 20].leak()),
         "await" => multitrans_tests::wait_until(argument, || fs::exists(argument).unwrap_or(false)),
         "burn" => {
-            let until = clock::cpu_used() + Duration::from_millis(argument.parse()?);
+            let until = clock::cpu_used() + Duration::from_secs_f64(argument.parse::<f64>()? / 1e3);
             while clock::cpu_used() < until {}
         }
         "dirty" => {

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use multitrans_protocol::operator::{Command, ConversationRecord, LogLine, UsageQuery};
+use multitrans_sdk::Allocate;
 use multitrans_tests::*;
 
 fn cpu(host: &Host, user: TestUser) -> u128 {
@@ -52,6 +53,23 @@ fn the_shell_pays_for_its_own_time_and_each_caller_for_theirs() {
     let _scheduler = host.serve();
     assert_eq!(host.bill(BOB, "PROBE"), bob);
     assert!(cpu(&host, GENERIC) >= 700);
+}
+
+#[test]
+fn quick_conversations_that_share_a_reading_are_billed_to_their_own_caller() {
+    let host = host!();
+    host.configure("[class.default]\nmax = 1");
+    host.open_profile("PROBE", "multi-trans", &["probe", "one-thread"], "");
+    let _scheduler = host.serve();
+    let client = host.client();
+    for _ in 0..500 {
+        for (user, request) in [(ALICE, "burn 0.3"), (ALICE, "burn 0.3"), (BOB, "")] {
+            let allocate = Allocate::tp("PROBE").for_user(user.name);
+            client.call(allocate, request.as_bytes()).unwrap();
+        }
+    }
+    wait_until("all of alice's time", || cpu(&host, ALICE) >= 300);
+    assert!(cpu(&host, BOB) < cpu(&host, ALICE) / 2);
 }
 
 #[test]

@@ -43,11 +43,18 @@ fn an_idle_shell_is_generic() {
     let host = host!();
     let _scheduler = probe_host(&host, "");
     let status = format!("/proc/{}/status", ask(&host, ALICE, "pid"));
-    wait_until("the generic ID", || {
-        fs::read_to_string(&status)
-            .unwrap()
-            .contains("Uid:\t871\t871\t871\t871")
-    });
+    let client = host.client();
+    // After calls in quick succession it waits a moment for the next.
+    for further_calls in [0, 50] {
+        for _ in 0..further_calls {
+            ALICE.acts(|| client.call("PROBE", b"")).unwrap();
+        }
+        wait_until("the generic ID", || {
+            fs::read_to_string(&status)
+                .unwrap()
+                .contains("Uid:\t871\t871\t871\t871")
+        });
+    }
 }
 
 #[test]

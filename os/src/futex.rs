@@ -1,0 +1,27 @@
+//! Sleeping on a word that processes share. The kernel looks at its lower half.
+
+use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::time::Duration;
+
+use rustix::thread::futex::{self, Flags, Timespec};
+
+/// Returns after a [`wake`], a signal or `timeout`, and at once if the word is not as `expected`.
+pub fn wait(word: &AtomicU64, expected: u64, timeout: Duration) {
+    let timeout = Timespec::try_from(timeout).ok();
+    let _ = futex::wait(
+        lower_half(word),
+        Flags::empty(),
+        expected as u32,
+        timeout.as_ref(),
+    );
+}
+
+pub fn wake(word: &AtomicU64) {
+    let _ = futex::wake(lower_half(word), Flags::empty(), 1);
+}
+
+fn lower_half(word: &AtomicU64) -> &AtomicU32 {
+    let index = usize::from(cfg!(target_endian = "big"));
+    // SAFETY: it lies within the word, is aligned, and only the kernel reads it at this size.
+    unsafe { AtomicU32::from_ptr(word.as_ptr().cast::<u32>().add(index)) }
+}

@@ -1,0 +1,49 @@
+//! Reads the process's CPU time, no more often than the bills need.
+
+use std::time::Duration;
+
+use multitrans_os::clock;
+use multitrans_protocol::link::{Metering, nanoseconds};
+
+/// How long one payer's conversations may go on without a reading.
+const LONGEST_DELAY: Duration = Duration::from_millis(1);
+
+#[derive(Debug)]
+pub struct Meter {
+    metering: Metering,
+    used: Duration,
+    read_at: Duration,
+    is_behind: bool,
+}
+
+impl Meter {
+    pub fn new(metering: Metering) -> Self {
+        Self {
+            metering,
+            used: Duration::ZERO,
+            read_at: Duration::ZERO,
+            is_behind: false,
+        }
+    }
+
+    /// The nanoseconds used since the last reading.
+    pub fn read(&mut self, now: Duration) -> u64 {
+        if self.metering == Metering::Never {
+            return 0;
+        }
+        let before = std::mem::replace(&mut self.used, clock::cpu_used());
+        (self.read_at, self.is_behind) = (now, false);
+        nanoseconds(self.used.saturating_sub(before))
+    }
+
+    /// Returns 0 if the reading can wait, in case the same payer comes next.
+    pub fn read_or_put_off(&mut self, now: Duration) -> u64 {
+        self.is_behind = self.metering == Metering::EachPayer && now < self.read_at + LONGEST_DELAY;
+        if self.is_behind { 0 } else { self.read(now) }
+    }
+
+    /// Whether a reading has been put off.
+    pub fn is_behind(&self) -> bool {
+        self.is_behind
+    }
+}
