@@ -62,14 +62,16 @@ fn quick_conversations_that_share_a_reading_are_billed_to_their_own_caller() {
     host.open_profile("PROBE", "multi-trans", &["probe", "one-thread"], "");
     let _scheduler = host.serve();
     let client = host.client();
-    for _ in 0..500 {
-        for (user, request) in [(ALICE, "burn 0.3"), (ALICE, "burn 0.3"), (BOB, "")] {
+    for _ in 0..1000 {
+        for (user, request) in [(ALICE, "burn 0.3"), (BOB, "burn 0.1")] {
             let allocate = Allocate::tp("PROBE").for_user(user.name);
             client.call(allocate, request.as_bytes()).unwrap();
         }
     }
-    wait_until("all of alice's time", || cpu(&host, ALICE) >= 300);
-    assert!(cpu(&host, BOB) < cpu(&host, ALICE) / 2);
+    // The last reading may be late.
+    wait_until("each to be billed for all that they burnt", || {
+        cpu(&host, ALICE) >= 300 && cpu(&host, BOB) >= 100
+    });
 }
 
 #[test]
