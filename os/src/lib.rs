@@ -18,4 +18,5 @@ pub mod socket;
 pub mod spawn;
 pub mod stdio;
 mod threads;
+pub mod working_directory;
 pub mod xa_switch;

@@ -15,6 +15,7 @@ use rustix::thread::{self, CapabilitySet, CapabilitySets};
 use crate::capabilities::SWITCHING;
 use crate::identity::{User, this_thread};
 use crate::namespace::UserNamespace;
+use crate::working_directory::WorkingDirectory;
 
 /// Where a shell finds its link to the scheduler.
 pub const LINK_DESCRIPTOR: RawFd = 3;
@@ -26,8 +27,8 @@ pub struct Launch<'a> {
     pub executable: &'a CStr,
     pub arguments: &'a [CString],
     pub environment: &'a [CString],
-    /// The first that the new identity can enter is the working directory.
-    pub directories: &'a [CString],
+    /// Entered with the rights of the new identity.
+    pub directory: &'a WorkingDirectory,
     pub umask: u32,
     /// `None` keeps our own identity.
     pub user: Option<&'a User>,
@@ -115,10 +116,7 @@ impl Launch<'_> {
             step("set no_new_privs for", thread::set_no_new_privs(true))?;
         }
         rustix::process::umask(rustix::fs::Mode::from_raw_mode(self.umask));
-        step(
-            "enter the working directory of",
-            enter_first(self.directories),
-        )?;
+        step("enter the working directory of", self.directory.enter())?;
         restore_signals();
         // SAFETY: both arrays end in a null, and point to strings that `self` borrows.
         unsafe {
@@ -130,15 +128,6 @@ impl Launch<'_> {
         };
         Err(("run", Errno::last()))
     }
-}
-
-/// Makes the first directory that can be entered the working directory.
-pub fn enter_first(directories: &[CString]) -> rustix::io::Result<()> {
-    let mut result = Err(rustix::io::Errno::NOENT);
-    for directory in directories {
-        result = result.or_else(|_| rustix::process::chdir(directory.as_c_str()));
-    }
-    result
 }
 
 type Failure = (&'static str, Errno);

@@ -1,14 +1,13 @@
 //! Makes the process one user or another: ids, environment, working directory and umask.
 
-use std::ffi::CString;
 use std::io;
 use std::os::fd::OwnedFd;
-use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use multitrans_os::environment::{self, Environment, UserVariables};
-use multitrans_os::{identity, spawn};
+use multitrans_os::identity;
+use multitrans_os::working_directory::WorkingDirectory;
 use multitrans_protocol::link::Briefing;
 use rustix::fs::{Mode, OFlags};
 
@@ -19,7 +18,7 @@ use crate::User;
 pub struct Persona {
     pub user: User,
     variables: UserVariables,
-    directories: Vec<CString>,
+    directory: WorkingDirectory,
 }
 
 /// The process's identity, and the way back to the shell's own.
@@ -35,6 +34,8 @@ pub struct Wardrobe {
     worn: Arc<Persona>,
     /// Whether the surroundings are still the shell's own.
     at_home: bool,
+    /// Who last entered the working directory, unless the shell has gone home since.
+    entered_by: Option<u32>,
 }
 
 impl Wardrobe {
@@ -45,7 +46,7 @@ impl Wardrobe {
         let own = Arc::new(Persona {
             variables: environment.prepare(&user),
             user,
-            directories: Vec::new(),
+            directory: WorkingDirectory::default(),
         });
         let umask = Mode::from_raw_mode(briefing.umask);
         let own_umask = rustix::process::umask(umask);
@@ -60,6 +61,7 @@ impl Wardrobe {
             worn: own.clone(),
             own,
             at_home: true,
+            entered_by: None,
         })
     }
 
@@ -72,20 +74,10 @@ impl Wardrobe {
     }
 
     pub fn prepare(&mut self, user: User) -> Arc<Persona> {
-        let directories = match &self.working_directory {
-            Some(directory) => vec![directory.as_path()],
-            None => vec![user.home.as_path(), Path::new("/")],
-        };
-        let directories = directories
-            .into_iter()
-            .filter(|directory| directory.is_absolute());
-        let directories = directories
-            .filter_map(|path| CString::new(path.as_os_str().as_bytes()).ok())
-            .collect();
         Arc::new(Persona {
             variables: self.environment.prepare(&user),
+            directory: WorkingDirectory::new(self.working_directory.as_deref(), &user),
             user,
-            directories,
         })
     }
 
@@ -124,7 +116,14 @@ impl Wardrobe {
         self.at_home = false;
         self.environment.reset(&self.worn.variables);
         rustix::process::umask(self.umask);
-        Ok(spawn::enter_first(&self.worn.directories)?)
+        let Persona {
+            user, directory, ..
+        } = &*self.worn;
+        if self.entered_by.take() != Some(user.uid) || !directory.is_current() {
+            directory.enter()?;
+        }
+        self.entered_by = Some(user.uid);
+        Ok(())
     }
 
     /// Marks the surroundings as a conversation's, which may change them.
@@ -144,7 +143,7 @@ impl Wardrobe {
             rustix::process::umask(self.own_umask);
             rustix::process::fchdir(&self.own_directory)
                 .or_else(|_| rustix::process::chdir("/"))?;
-            self.at_home = true;
+            (self.at_home, self.entered_by) = (true, None);
         }
         Ok(())
     }

@@ -12,6 +12,7 @@ use anyhow::Context;
 use multitrans_os::environment::{entry, user_variables};
 use multitrans_os::identity::User;
 use multitrans_os::spawn::{Child, Launch};
+use multitrans_os::working_directory::WorkingDirectory;
 use multitrans_profiles::{Io, Profile, SEARCH_PATH, check_program};
 use multitrans_protocol::control::SOCKET_VARIABLE;
 use multitrans_protocol::link::SHELL_VARIABLE;
@@ -75,10 +76,6 @@ impl Supervisor {
             ));
         }
         let (executable, arguments) = command(profile);
-        let directories = match &profile.working_directory {
-            Some(directory) => vec![directory.as_path()],
-            None => vec![user.home.as_path(), Path::new("/")],
-        };
         let launch = Launch {
             executable: &c_string(executable)?,
             arguments: &arguments
@@ -86,11 +83,7 @@ impl Supervisor {
                 .map(c_string)
                 .collect::<Result<Vec<_>, _>>()?,
             environment: &self.environment(profile, user, &marker(job.id)),
-            directories: &directories
-                .into_iter()
-                .filter(|path| path.is_absolute())
-                .map(c_string)
-                .collect::<Result<Vec<_>, _>>()?,
+            directory: &WorkingDirectory::new(profile.working_directory.as_deref(), user),
             umask: profile.umask,
             user: is_root.then_some(user),
             ceiling: ceiling.as_deref(),

@@ -113,6 +113,7 @@ fn obey(line: &str) -> Result<String> {
     match command {
         "pid" => return Ok(std::process::id().to_string()),
         "say" => return Ok(argument.to_owned()),
+        "cwd" => return Ok(std::env::current_dir()?.display().to_string()),
         "uid" => return Ok(unistd::getuid().to_string()),
         "read" => return Ok(fs::read_to_string(argument)?),
         "env" => return Ok(format!("{}\n", std::env::var(argument).unwrap_or_default())),

@@ -210,6 +210,12 @@ fn nothing_of_one_callers_surroundings_reaches_the_next() {
         ask(&host, CAROL, look),
         "/nonexistent carol carol /var/tmp [] 0027 /\ncarol\n"
     );
+    // In quick succession the shell stays alice between them.
+    let (client, home) = (host.client(), host.path("home/alice"));
+    for request in ["cwd", "cwd\ndirty"].repeat(20) {
+        let seen = ALICE.acts(|| client.call("PROBE", request.as_bytes()));
+        assert_eq!(seen.unwrap(), home.to_str().unwrap().as_bytes());
+    }
 }
 
 #[test]
