@@ -9,7 +9,7 @@ use super::{Action, Kind, Request, ShellId, Time};
 /// How much work, by the TP's recent pace, may be lined up behind a running conversation. It keeps
 /// a quick shell busy between the dispatcher's turns; the order is settled only this far ahead.
 const LOOK_AHEAD: Duration = Duration::from_micros(200);
-const MOST_LINED_UP: usize = 32;
+pub const MOST_LINED_UP: usize = 32;
 /// How many of one user's quick requests go together, to save identity switches.
 const MOST_IN_A_TURN: usize = 8;
 /// An offer that has waited this long behind other work is taken back.

@@ -246,7 +246,11 @@ impl World {
                     <= class.running_cap()
             );
         }
-        assert!(class.shells.iter().all(|shell| shell.served <= shell.quota));
+        for shell in &class.shells {
+            // A shell may have used up its leave, and the news of that be on its way.
+            let started = shell.served.max(shell.leave.conversations);
+            assert!(started + shell.offers.len() as u64 <= shell.quota);
+        }
     }
 
     /// Jumps from deadline to deadline, so an alarm that is not set shows as a request left waiting.
@@ -497,7 +501,7 @@ fn follow_ons_stop_while_anyone_waits() {
     let mut world = World::with_max(1);
     world.call(1, 0, ms(50));
     world.pass(ms(10));
-    assert_eq!(world.class().shells[0].leave.conversations, u64::MAX);
+    assert_ne!(world.class().shells[0].leave.conversations, 0);
     world.call(2, 1, ms(1));
     assert_eq!(world.class().shells[0].leave.conversations, 0);
 }

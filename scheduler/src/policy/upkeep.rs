@@ -6,6 +6,7 @@ use multitrans_protocol::link::Leave;
 use rustc_hash::FxHashMap;
 
 use super::class::{Class, TpState};
+use super::placement::MOST_LINED_UP;
 use super::shell::{Phase, Shell};
 use super::{Action, Kind, Pool, Time};
 
@@ -165,7 +166,8 @@ impl Class {
             let leave = match open && shell.is_live() && shell.offers.len() <= sessions && !over_cap
             {
                 true => Leave {
-                    conversations: shell.quota,
+                    // Offers that are made before its follow-ons are heard of must still fit.
+                    conversations: shell.quota.saturating_sub(MOST_LINED_UP as u64),
                     sessions: sessions as u64,
                 },
                 false => Leave::default(),
