@@ -52,6 +52,8 @@ pub struct Caller {
 pub struct Load {
     pub users: Vec<Account>,
     pub callers: Vec<Caller>,
+    /// Each caller has a login session to itself, and so its own share of the CPU.
+    pub own_sessions: bool,
 }
 
 impl Load {
@@ -68,7 +70,7 @@ impl Load {
             measured: true,
         };
         let callers = users.iter().cycle().take(callers).map(caller).collect();
-        Ok(Self { users, callers })
+        Ok(Self { users, callers, own_sessions: false })
     }
 
     pub fn sending(mut self, request: Request) -> Self {
@@ -129,6 +131,7 @@ impl Side for Loaded<'_> {
                 user: caller.user.name.clone(),
                 request: caller.request.clone(),
                 interval: caller.interval,
+                own_session: self.load.own_sessions,
             };
             agents.push(Agent::start(self.lab, &caller.user, "caller", &job)?);
         }

@@ -131,8 +131,15 @@ impl Host {
         self.path("socket")
     }
 
+    /// A program that reads the file meanwhile never finds it emptied.
     pub fn write(&self, relative: &str, text: &str) -> PathBuf {
-        fs::write(self.path(relative), text).unwrap();
+        let mut options = fs::File::options();
+        let options = options.write(true).create(true).truncate(false);
+        let mut file = options.open(self.path(relative)).unwrap();
+        file.write_all(text.as_bytes()).unwrap();
+        if file.metadata().unwrap().is_file() {
+            file.set_len(text.len() as u64).unwrap();
+        }
         self.path(relative)
     }
 

@@ -15,7 +15,7 @@ use hdrhistogram::Histogram;
 use multitrans_os::clock;
 use nix::sys::prctl::set_child_subreaper;
 use nix::sys::wait::{WaitPidFlag, waitpid};
-use nix::unistd::alarm;
+use nix::unistd::{alarm, setsid};
 use serde::{Deserialize, Serialize};
 
 use crate::server::Agent;
@@ -40,6 +40,7 @@ pub struct Job {
     pub request: Request,
     /// From the start of one call to that of the next. Without it, calls follow at once.
     pub interval: Option<Duration>,
+    pub own_session: bool,
 }
 
 /// When to call, on the monotonic clock. A caller makes at least one call.
@@ -129,6 +130,9 @@ impl Script {
 pub fn serve(job: Job) -> Result<()> {
     // What a client program leaves behind is part of its cost.
     set_child_subreaper(true)?;
+    if job.own_session {
+        setsid()?;
+    }
     let mut script = Script::new(job.request, &job.user);
     let mut call = job.way.open()?;
     let mut reply = Vec::new();

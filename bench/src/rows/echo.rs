@@ -38,6 +38,16 @@ pub const SIXTEEN_USERS: Row = Row {
     run: |lab| Ok(run(lab, &Load::new(lab, 16, 16)?)?.at_least(1.0)),
 };
 
+pub const OWN_SESSIONS: Row = Row {
+    name: "own-sessions",
+    case: "16 callers, 4 users, each in a login session of its own",
+    run: |lab| {
+        let mut load = Load::new(lab, 16, 4)?;
+        load.own_sessions = true;
+        Ok(run(lab, &load)?.without_target())
+    },
+};
+
 pub const PACED: Row = Row {
     name: "paced",
     case: "1,000 calls a second, paced",

@@ -42,6 +42,7 @@ pub const ALL: &[Row] = &[
     echo::ONE_CALLER,
     echo::FOUR_USERS,
     echo::SIXTEEN_USERS,
+    echo::OWN_SESSIONS,
     busy::ONE_CALLER,
     busy::SIXTEEN_CALLERS,
     echo::PACED,

@@ -98,6 +98,7 @@ pub struct Puppet {
     pub language: Language,
     commands: File,
     answers: BufReader<File>,
+    last_command: String,
     child: Option<Child>,
 }
 
@@ -121,6 +122,7 @@ impl Puppet {
                 language,
                 commands,
                 answers,
+                last_command: String::new(),
                 child,
             },
             arguments,
@@ -149,6 +151,7 @@ impl Puppet {
     }
 
     pub fn tell(&mut self, line: &str) {
+        self.last_command = line.into();
         self.commands
             .write_all(format!("{line}\n").as_bytes())
             .unwrap();
@@ -161,8 +164,9 @@ impl Puppet {
             socket::poll(&mut pipe, Some(PATIENCE)).unwrap();
             assert!(
                 !pipe[0].revents().is_empty(),
-                "no answer from {:?}",
-                self.language
+                "{:?} did not answer `{:.60}`",
+                self.language,
+                self.last_command
             );
         }
         let mut line = String::new();
