@@ -70,7 +70,11 @@ impl Load {
             measured: true,
         };
         let callers = users.iter().cycle().take(callers).map(caller).collect();
-        Ok(Self { users, callers, own_sessions: false })
+        Ok(Self {
+            users,
+            callers,
+            own_sessions: false,
+        })
     }
 
     pub fn sending(mut self, request: Request) -> Self {

@@ -23,6 +23,8 @@ pub enum Work {
     Nap,
     /// Inserts each request into PostgreSQL, in a global transaction.
     Insert,
+    /// Only echoes, but has a second thread, which every switch of identity must reach.
+    Threaded,
 }
 
 pub fn compute() -> nix::Result<()> {
@@ -35,6 +37,13 @@ pub fn compute() -> nix::Result<()> {
 pub fn serve(work: Work) -> multitrans_sdk::Result<()> {
     let shell = Shell::start()?;
     let mut syncpoint = Syncpoint::new(&shell);
+    if let Work::Threaded = work {
+        std::thread::spawn(|| {
+            loop {
+                std::thread::park()
+            }
+        });
+    }
     shell.serve(|transaction| {
         let request = transaction.receive_all()?;
         match (work, &request[..]) {
@@ -42,7 +51,7 @@ pub fn serve(work: Work) -> multitrans_sdk::Result<()> {
             (Work::Nap, [number, .., DROWSY]) if number % CALLS_PER_NAP == 0 => {
                 std::thread::sleep(NAP);
             }
-            (Work::Nap, _) => {}
+            (Work::Nap | Work::Threaded, _) => {}
             (Work::Insert, _) => {
                 let mut work = syncpoint.begin(transaction)?;
                 let orders = work.resource::<Postgres>("orders")?;

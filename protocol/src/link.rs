@@ -119,6 +119,8 @@ pub struct Leave {
     pub conversations: u64,
     /// From this many of the sessions that it served last.
     pub sessions: u64,
+    /// Of this many users.
+    pub users: u64,
 }
 
 /// Closes a stretch of the shell's life that is billed, and logged, as one.
@@ -147,6 +149,8 @@ pub enum Report {
         follow_on: Option<u64>,
         /// The shell serves it under the generic ID.
         generic: bool,
+        /// How many nanoseconds the switch of identity took, if there was one.
+        switch: Option<u32>,
     },
     /// The shell is about to take on this session's user, who can signal it from then on.
     Switching(SessionId),
@@ -192,7 +196,7 @@ const REPORTS: Ring = Ring {
     capacity: 128 << 10,
 };
 const SHELL_BELL: usize = 8;
-const LEAVE: [usize; 2] = [16, 24];
+const LEAVE: [usize; 3] = [16, 24, 32];
 const DISPATCHER_BELL: usize = 136;
 const OUTPUT_READ: usize = 256;
 const SIZE: usize = REPORTS.data + REPORTS.capacity;
@@ -290,7 +294,8 @@ impl DispatcherLink {
     }
 
     pub fn set_leave(&self, leave: Leave) {
-        for (offset, value) in std::iter::zip(LEAVE, [leave.conversations, leave.sessions]) {
+        let values = [leave.conversations, leave.sessions, leave.users];
+        for (offset, value) in std::iter::zip(LEAVE, values) {
             self.memory.word(offset).store(value, Relaxed);
         }
     }
@@ -321,10 +326,12 @@ impl ShellLink {
 
     #[inline]
     pub fn leave(&self) -> Leave {
-        let [conversations, sessions] = LEAVE.map(|offset| self.memory.word(offset).load(Relaxed));
+        let [conversations, sessions, users] =
+            LEAVE.map(|offset| self.memory.word(offset).load(Relaxed));
         Leave {
             conversations,
             sessions,
+            users,
         }
     }
 

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use multitrans_os::socket;
 use multitrans_protocol::gate::{Generation, Phase, Standby};
-use multitrans_protocol::link::{Report, SessionId};
+use multitrans_protocol::link::{Leave, Report, SessionId};
 
 use crate::intake::Attached;
 use crate::reporter::Reporter;
@@ -17,6 +17,8 @@ use crate::reporter::Reporter;
 #[derive(Debug)]
 struct Regular {
     session: Arc<Attached>,
+    /// Its uid and its session's id.
+    place: (Option<u32>, SessionId),
     generation: Generation,
     /// Higher for one that was served later.
     served: u64,
@@ -63,23 +65,32 @@ impl Regulars {
     /// The shell has taken a request of `session`.
     pub fn serve(&mut self, session: &Arc<Attached>, generation: Generation, to: &mut Reporter) {
         self.served += 1;
+        let place = (
+            session.persona.as_ref().map(|persona| persona.user.uid),
+            session.id,
+        );
         let regular = Regular {
             session: session.clone(),
+            place,
             generation,
             served: self.served,
             announced: false,
             cried_wolf: false,
         };
-        let place = |session: &Attached| (session.persona.as_ref().map(|p| p.user.uid), session.id);
-        match (self.list).binary_search_by_key(&place(session), |other| place(&other.session)) {
+        match self.list.binary_search_by_key(&place, |other| other.place) {
             Ok(index) => self.list[index] = regular,
             Err(index) => self.list.insert(index, regular),
         }
         self.release_if(to, |other| other.announced);
-        while self.list.len() > to.link.leave().sessions.max(1) as usize {
+        while self.list.len() > 1 && self.exceeds(to.link.leave()) {
             let oldest = self.list.iter().map(|other| other.served).min();
             self.release_if(to, |other| Some(other.served) == oldest);
         }
+    }
+
+    fn exceeds(&self, leave: Leave) -> bool {
+        let users = self.list.chunk_by(|a, b| a.place.0 == b.place.0);
+        self.list.len() as u64 > leave.sessions || users.count() as u64 > leave.users
     }
 
     pub fn release(&mut self, session: SessionId, to: &mut Reporter) {

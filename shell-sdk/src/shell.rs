@@ -367,11 +367,13 @@ impl Shell {
         // to kill a request that is already someone else's.
         let persona = candidate.session.persona.as_ref().filter(|_| !generic);
         let next = persona.unwrap_or(wardrobe.own()).clone();
+        let mut switch_began = None;
         if next.user.uid != wardrobe.worn().user.uid {
             reporter.report_arrears();
             if persona.is_some() {
                 reporter.report(Report::Switching(candidate.session.id));
             }
+            switch_began = Some(nanoseconds(clock::now()));
         }
         wardrobe.wear(&next);
         if !self.intake.take(&candidate, reporter) {
@@ -386,6 +388,7 @@ impl Shell {
             at,
             follow_on: follow_on.then(|| at.saturating_sub(session.memory.posted_at())),
             generic,
+            switch: switch_began.map(|began| (at - began).try_into().unwrap_or(u32::MAX)),
         });
         let conversation =
             Conversation::for_tp(Serving::new(session.clone(), self.reporter.clone()));

@@ -6,9 +6,11 @@ use anyhow::Result;
 
 use super::{Row, against_fastcgi};
 use crate::caller::Request;
-use crate::compare::{Bound, Comparison};
+use crate::compare::{Bound, Comparison, compare};
 use crate::lab::Lab;
 use crate::load::Load;
+use crate::ours::{Scheduler, working};
+use crate::peers::FastCgi;
 use crate::server::Session;
 
 fn run(lab: &Lab, load: &Load) -> Result<Comparison> {
@@ -45,6 +47,17 @@ pub const OWN_SESSIONS: Row = Row {
         let mut load = Load::new(lab, 16, 4)?;
         load.own_sessions = true;
         Ok(run(lab, &load)?.without_target())
+    },
+};
+
+pub const THREADED: Row = Row {
+    name: "threaded",
+    case: "16 callers, 4 users, and a TP with a second thread",
+    run: |lab| {
+        let load = Load::new(lab, 16, 4)?;
+        let peer = FastCgi::start(lab, &load, Session::Callers)?;
+        let ours = Scheduler::start(lab, "", &[working(lab, "threaded")?])?;
+        Ok(compare(lab, load.on(lab, &ours), load.on(lab, &peer))?.without_target())
     },
 };
 

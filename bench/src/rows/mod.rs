@@ -43,6 +43,7 @@ pub const ALL: &[Row] = &[
     echo::FOUR_USERS,
     echo::SIXTEEN_USERS,
     echo::OWN_SESSIONS,
+    echo::THREADED,
     busy::ONE_CALLER,
     busy::SIXTEEN_CALLERS,
     echo::PACED,

@@ -174,10 +174,14 @@ impl Dispatcher {
                 at,
                 follow_on,
                 generic,
+                switch,
             } => {
                 between_conversations?;
                 let class = self.policy.class(id.class());
                 (follow_on.is_none() || !class.shell(id)?.has_overstayed(self.now)).then_some(())?;
+                if let Some(took) = switch.filter(|_| shell.is_shared()) {
+                    class.switched(shell.blueprint.tp.id, Duration::from_nanos(took.into()));
+                }
                 let at = self.believe(at);
                 self.on_start(id, session, at, follow_on, generic)?;
             }

@@ -29,6 +29,8 @@ pub struct TpState {
     pub tp: Tp,
     /// A moving average of its conversations' run times.
     pub pace: Duration,
+    /// What a switch of identity takes. With threads it is many times the usual.
+    pub switch_time: Duration,
     /// When one of its shells last finished starting.
     pub last_ready: Time,
 }
@@ -128,6 +130,7 @@ impl Class {
             TpState {
                 tp,
                 pace: unknown_pace,
+                switch_time: Duration::ZERO,
                 last_ready: Time::ZERO,
             },
         );
@@ -306,6 +309,13 @@ impl Class {
     pub fn exposed(&mut self, id: ShellId, user: Uid, now: Time) {
         if let Some(shell) = self.shell(id) {
             (shell.last_user, shell.exposed) = (Some(user), Some(now));
+        }
+    }
+
+    /// The estimate falls at once and rises slowly, since any switch can lose its core half-way.
+    pub fn switched(&mut self, tp: TpId, took: Duration) {
+        if let Some(state) = self.tps.get_mut(&tp) {
+            state.switch_time = took.min(state.switch_time * 3 / 2 + Duration::from_micros(5));
         }
     }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::class::{Class, TpState};
 use super::shell::{Offer, Phase, Shell};
-use super::{Action, Kind, Request, ShellId, Time};
+use super::{Action, Kind, Pool, Request, ShellId, Time};
 
 /// How much work, by the TP's recent pace, may be lined up behind a running conversation. It keeps
 /// a quick shell busy between the dispatcher's turns; the order is settled only this far ahead.
@@ -26,14 +26,25 @@ struct Claims {
     shells: Vec<ShellId>,
     /// Someone needs a busy shell to fall idle, so nothing more is lined up.
     next_idle_shell: bool,
+    /// Someone has found no place in these pools, so later users can't lengthen their turns there.
+    pools: Vec<Pool>,
 }
 
 impl TpState {
     /// How many requests may wait for one shell.
     pub(super) fn look_ahead(&self) -> usize {
-        let quick = LOOK_AHEAD.as_nanos() as u64 / (self.pace.as_nanos() as u64).max(1);
-        (quick as usize).min(MOST_LINED_UP)
+        how_many_fit(self.pace)
     }
+
+    /// How many users those may belong to. Where switches are slow, each shell keeps to a few.
+    pub(super) fn users_ahead(&self) -> usize {
+        how_many_fit(self.switch_time).max(1)
+    }
+}
+
+fn how_many_fit(each: Duration) -> usize {
+    let count = LOOK_AHEAD.as_nanos() as u64 / (each.as_nanos() as u64).max(1);
+    (count as usize).min(MOST_LINED_UP)
 }
 
 impl Class {
@@ -59,16 +70,21 @@ impl Class {
 
     fn offer_from(&mut self, waiter: usize, lane: usize, claims: &Claims, now: Time) -> bool {
         let first = self.queue.waiters()[waiter].lanes[lane][0];
-        let Some(look_ahead) = self.tps.get(&first.pool.tp).map(TpState::look_ahead) else {
+        let Some(state) = self.tps.get(&first.pool.tp) else {
             return false;
         };
-        let most_lined_up = match claims.next_idle_shell || self.stopping {
+        let (look_ahead, most_users) = (state.look_ahead(), state.users_ahead());
+        let is_claimed = claims.next_idle_shell || claims.pools.contains(&first.pool);
+        let most_lined_up = match is_claimed || self.stopping {
             true => 0,
             false => look_ahead,
         };
         let has_room = |shell: &Shell| {
             let moving = shell.phase == Phase::Ready || now.saturating_sub(shell.since) < STALL;
-            shell.phase != Phase::Starting && moving && shell.offers.len() < most_lined_up
+            shell.phase != Phase::Starting
+                && moving
+                && shell.offers.len() < most_lined_up
+                && shell.turns_with(first.user) <= most_users
         };
         let open = |shell: &Shell| shell.fits(&first) && (shell.is_idle() || has_room(shell));
         if !self.shells.iter().any(open) || self.is_held(&first, now) {
@@ -81,13 +97,10 @@ impl Class {
             .filter(|shell| open(shell) && (!at_cap || shell.works_for(first.user)));
         // The one used last is warm, and leaves the others idle for long enough to end.
         let Some(shell) = choices.max_by_key(|shell| {
-            let same_user = shell
-                .offers
-                .back()
-                .map(|offer| offer.request.user)
-                .or(shell.last_user)
-                == Some(first.user);
+            let same_user = shell.final_user() == Some(first.user);
             (
+                // Then a switch takes longer than the wait in a line.
+                same_user && most_users == 1,
                 shell.is_idle(),
                 !shell.outdated,
                 same_user,
@@ -148,7 +161,11 @@ impl Class {
             if self.is_held(&first, now) {
                 continue;
             }
-            let wanted = waiting.min(self.shells_left_for(&first).saturating_sub(promised));
+            let left = self.shells_left_for(&first);
+            if left > 0 && !claims.pools.contains(&first.pool) {
+                claims.pools.push(first.pool);
+            }
+            let wanted = waiting.min(left.saturating_sub(promised));
             promised += (0..wanted)
                 .take_while(|_| self.provide_shell(&first, claims, now))
                 .count();

@@ -151,6 +151,24 @@ impl Shell {
             || self.offers.iter().any(|offer| offer.request.user == user)
     }
 
+    /// Whose identity it will have after its offers.
+    pub fn final_user(&self) -> Option<Uid> {
+        let last_offer = self.offers.back();
+        last_offer
+            .map(|offer| offer.request.user)
+            .or(self.last_user)
+    }
+
+    /// How many users' turns would be under way or lined up, with a further request of `user`.
+    pub fn turns_with(&self, user: Uid) -> usize {
+        let lined_up = self.offers.iter().map(|offer| offer.request.user);
+        let users = self.run().map(|run| run.user).into_iter().chain(lined_up);
+        let mut last = None;
+        (users.chain([user]))
+            .filter(|&user| last.replace(user) != Some(user))
+            .count()
+    }
+
     pub fn take_offer(&mut self, request: RequestId) -> Option<Request> {
         let index = self
             .offers

@@ -36,6 +36,7 @@ struct Process {
     /// When it finishes starting, or its conversation.
     busy_until: Option<Time>,
     running: Option<Uid>,
+    identity: Option<Uid>,
     inbox: VecDeque<RequestId>,
     told_to_end: bool,
     broken: bool,
@@ -48,6 +49,8 @@ struct World {
     recycle: Recycle,
     version: u64,
     programs_fail: bool,
+    switch_time: Duration,
+    switches: usize,
     processes: BTreeMap<ShellId, Process>,
     requests: Vec<(Request, Duration)>,
     fates: BTreeMap<RequestId, Fate>,
@@ -63,6 +66,8 @@ impl World {
             recycle,
             version: 0,
             programs_fail: false,
+            switch_time: Duration::ZERO,
+            switches: 0,
             processes: BTreeMap::new(),
             requests: Vec::new(),
             fates: BTreeMap::new(),
@@ -200,14 +205,20 @@ impl World {
             self.class().freed(id, true, now);
         } else if let Some(request) = process.inbox.pop_front() {
             let (Request { user, pool, .. }, work) = self.requests[request as usize];
-            (process.running, process.busy_until) = (Some(user), Some(now + work));
+            let switches = pool.owner.is_none() && process.identity.replace(user) != Some(user);
+            let delay = self.switch_time * u32::from(switches);
+            (process.running, process.busy_until) = (Some(user), Some(now + delay + work));
+            if switches {
+                self.switches += 1;
+                self.class().switched(pool.tp, delay);
+            }
             assert_eq!(
                 self.class().shell(id).unwrap().pool,
                 pool,
                 "a request reached another pool's shell"
             );
             self.seal(request, Fate::Ran { shell: id, at: now });
-            self.class().started(id, request, user, now);
+            self.class().started(id, request, user, now + delay);
         } else {
             self.crash(id, true);
         }
@@ -266,6 +277,26 @@ impl World {
             self.now = next.map_or(end, |next| next.clamp(self.now, end));
             self.settle();
         }
+    }
+
+    /// Each user keeps four quick requests under way. Returns how many were made in all.
+    fn keep_calling(&mut self, users: Uid, time: Duration) -> usize {
+        let (end, mut latest) = (self.now + time, BTreeMap::new());
+        while self.now < end {
+            for caller in 0..4 * users {
+                if latest
+                    .get(&caller)
+                    .is_none_or(|id| self.fates.contains_key(id))
+                {
+                    latest.insert(
+                        caller,
+                        self.call(caller % users, 0, Duration::from_micros(10)),
+                    );
+                }
+            }
+            self.pass(Duration::from_micros(20));
+        }
+        self.requests.len()
     }
 
     fn wait_of(&self, request: RequestId) -> Duration {
@@ -410,6 +441,28 @@ fn a_request_lined_up_behind_a_slow_one_moves_to_an_idle_shell() {
     );
     world.pass(ms(10));
     assert_eq!(world.wait_of(calls[2]), ms(1));
+}
+
+#[test]
+fn where_switches_are_slow_each_user_comes_to_have_a_shell() {
+    let mut world = World::with_max(8);
+    world.switch_time = Duration::from_micros(150);
+    let before = (world.keep_calling(4, ms(80)), world.switches);
+    let after = (world.keep_calling(4, ms(10)), world.switches);
+    assert!(after.0 - before.0 > 1000, "{before:?}, {after:?}");
+    assert!(after.1 - before.1 < 10, "{before:?}, {after:?}");
+}
+
+#[test]
+fn where_switches_are_slow_users_who_share_a_shell_still_take_turns() {
+    let mut world = World::with_max(1);
+    world.switch_time = Duration::from_micros(150);
+    let warm = world.keep_calling(4, ms(20));
+    let all = world.keep_calling(4, ms(20));
+    world.pass(ms(10));
+    let waits = (warm..all).map(|request| world.wait_of(request as u64));
+    assert!(waits.max().unwrap() < ms(2));
+    assert!(world.switches * 3 < all, "{} of {all}", world.switches);
 }
 
 #[test]

@@ -156,7 +156,8 @@ impl Class {
                 && shell.run().is_none()
                 && shell.offers.is_empty()
                 && shell.last_user.is_some_and(|user| occupy(user) > cap);
-            let quick = self.tps.get(&shell.pool.tp).map_or(0, TpState::look_ahead);
+            let state = self.tps.get(&shell.pool.tp);
+            let quick = state.map_or(0, TpState::look_ahead);
             // Whom a shell follows on for must be known, if that could put them over the cap.
             let sessions = if tight && shell.pool.owner.is_none() {
                 1
@@ -169,6 +170,7 @@ impl Class {
                     // Offers that are made before its follow-ons are heard of must still fit.
                     conversations: shell.quota.saturating_sub(MOST_LINED_UP as u64),
                     sessions: sessions as u64,
+                    users: state.map_or(1, TpState::users_ahead) as u64,
                 },
                 false => Leave::default(),
             };
