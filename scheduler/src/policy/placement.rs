@@ -188,7 +188,10 @@ impl Class {
         if matches!(kind, Kind::Shared | Kind::PerUser) && has > 0 {
             // Until one shell has started, nobody knows how long a start takes or how many it needs.
             let at_risk = self.backlog_since.unwrap_or(now).max(last_ready) + self.patience();
-            if serving == 0 || !self.is_due(at_risk, now) {
+            // While requests keep finishing, a few more shells may do, so their number only doubles.
+            let is_moving =
+                fitting().any(|shell| shell.finished.is_some_and(|at| now < at + self.patience()));
+            if serving == 0 || (is_moving && has >= 2 * serving) || !self.is_due(at_risk, now) {
                 return false;
             }
         }

@@ -451,6 +451,7 @@ fn where_switches_are_slow_each_user_comes_to_have_a_shell() {
     let after = (world.keep_calling(4, ms(10)), world.switches);
     assert!(after.0 - before.0 > 1000, "{before:?}, {after:?}");
     assert!(after.1 - before.1 < 10, "{before:?}, {after:?}");
+    assert_eq!(world.starts.len(), 4);
 }
 
 #[test]
