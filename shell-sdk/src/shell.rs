@@ -24,6 +24,8 @@ use crate::{Conversation, ErrorKind, Result, Schedule, Token, User};
 const NO_WORK_AFTER: Duration = Duration::from_secs(300);
 /// What the process uses during a longer sleep is billed to the generic ID, not to a caller.
 const BRIEF_SLEEP: Duration = Duration::from_millis(10);
+/// No longer than it takes the dispatcher to pass a request to another shell.
+const BRIEF_ABSENCE: Duration = Duration::from_micros(20);
 
 /// What a shell's wait for work ended with.
 #[derive(Debug)]
@@ -80,6 +82,9 @@ pub struct Shell {
     event_came_last: bool,
     /// Its last sleep was brief, so the next may be too, and not worth two switches of identity.
     in_demand: bool,
+    returned_at: Option<Duration>,
+    /// It did so after its last return, so its regular callers may as well wait for it.
+    comes_straight_back: bool,
     current: Option<(Arc<Attached>, Conversation)>,
 }
 
@@ -118,6 +123,8 @@ impl Shell {
             events: None,
             event_came_last: false,
             in_demand: false,
+            returned_at: None,
+            comes_straight_back: false,
             current: None,
         })
     }
@@ -200,10 +207,13 @@ impl Shell {
     /// Abends a conversation left open, and returns to the generic ID, which pays from here on.
     pub fn return_transaction(&mut self) -> Result<()> {
         self.require_own_process()?;
-        if self.finish(false) {
+        let was_serving = self.finish(false);
+        if was_serving && !self.comes_straight_back {
             self.intake.stand_down(&mut self.reporter.lock());
         }
-        Ok(self.wardrobe.as_mut().map_or(Ok(()), Wardrobe::go_home)?)
+        self.wardrobe.as_mut().map_or(Ok(()), Wardrobe::go_home)?;
+        self.returned_at = self.returned_at.or_else(|| was_serving.then(clock::now));
+        Ok(())
     }
 
     /// The request that the last wait for work brought, until the next wait or return.
@@ -263,6 +273,9 @@ impl Shell {
 
     fn find_work(&mut self, generic: bool, timeout: Duration) -> Result<Found> {
         self.require_own_process()?;
+        if let Some(returned_at) = self.returned_at.take() {
+            self.comes_straight_back = clock::now() - returned_at < BRIEF_ABSENCE;
+        }
         let was_serving = self.finish(true);
         let shared = self.reporter.clone();
         let mut reporter = shared.lock();
