@@ -1,12 +1,13 @@
 //! A running `multitrans serve`, which ends with the test.
 
 use std::fs::{self, File};
-use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus};
 
 use multitrans_protocol::control::Hello;
 use multitrans_protocol::operator;
+use multitrans_sdk::ErrorKind;
+use multitrans_sdk::connection::greet;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
@@ -31,17 +32,17 @@ impl Scheduler {
             child,
             log: log.to_owned(),
         };
-        wait_until("the scheduler to listen", || {
+        // It accepts connections only once its profiles are loaded. A refusal is an answer too.
+        let hello = Hello::Operate(operator::Command::ProfileDirectory);
+        wait_until("the scheduler to answer", || {
             assert!(
                 scheduler.child.try_wait().unwrap().is_none(),
                 "the scheduler has exited"
             );
-            UnixStream::connect(socket).is_ok()
+            let deadline = multitrans_os::clock::now() + PATIENCE;
+            let answer = greet::<PathBuf>(socket, &hello, Some(deadline));
+            !answer.is_err_and(|error| error.kind() == ErrorKind::Unreachable)
         });
-        // It accepts connections only once its profiles are loaded. A refusal is an answer too.
-        let hello = Hello::Operate(operator::Command::ProfileDirectory);
-        let deadline = multitrans_os::clock::now() + PATIENCE;
-        let _ = multitrans_sdk::connection::greet::<PathBuf>(socket, &hello, Some(deadline));
         scheduler
     }
 

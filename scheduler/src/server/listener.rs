@@ -6,6 +6,8 @@ use std::os::fd::RawFd;
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
+use std::thread::sleep;
+use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
 use multitrans_profiles::check_root_only;
@@ -102,7 +104,7 @@ fn bind(path: &Path) -> anyhow::Result<(UnixListener, (File, u64))> {
         Ok(file) if !file.file_type().is_socket() => {
             bail!("that is a file, and not a socket; remove it, or choose another path")
         }
-        Ok(_) if UnixStream::connect(path).is_ok() => {
+        Ok(_) if persists(|| UnixStream::connect(path).is_ok()) => {
             bail!("another program is listening there; stop it, or choose another path")
         }
         Ok(_) => fs::remove_file(path)?,
@@ -137,6 +139,7 @@ fn lock(path: &Path) -> anyhow::Result<File> {
         .truncate(false)
         .custom_flags(nix::libc::O_NOFOLLOW)
         .open(path)?;
+    persists(|| matches!(file.try_lock(), Err(TryLockError::WouldBlock)));
     match file.try_lock() {
         Ok(()) => Ok(file),
         Err(TryLockError::WouldBlock) => {
@@ -144,4 +147,11 @@ fn lock(path: &Path) -> anyhow::Result<File> {
         }
         Err(TryLockError::Error(error)) => Err(error.into()),
     }
+}
+
+/// A child that a killed scheduler had just forked holds its locks and its socket for a moment.
+fn persists(mut obstacle: impl FnMut() -> bool) -> bool {
+    const PAUSE: Duration = Duration::from_millis(20);
+    const PAUSES: u32 = 100;
+    (0..PAUSES).all(|_| obstacle().then(|| sleep(PAUSE)).is_some())
 }
