@@ -189,9 +189,12 @@ impl Class {
             // Until one shell has started, nobody knows how long a start takes or how many it needs.
             let at_risk = self.backlog_since.unwrap_or(now).max(last_ready) + self.patience();
             // While requests keep finishing, a few more shells may do, so their number only doubles.
-            let is_moving =
-                fitting().any(|shell| shell.finished.is_some_and(|at| now < at + self.patience()));
-            if serving == 0 || (is_moving && has >= 2 * serving) || !self.is_due(at_risk, now) {
+            let finished = fitting().filter_map(|shell| shell.finished).max();
+            let may_grow = match finished.filter(|_| has >= 2 * serving) {
+                Some(finished) => at_risk.max(finished + self.patience()),
+                None => at_risk,
+            };
+            if serving == 0 || !self.is_due(may_grow, now) {
                 return false;
             }
         }

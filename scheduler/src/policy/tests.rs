@@ -467,6 +467,21 @@ fn where_switches_are_slow_users_who_share_a_shell_still_take_turns() {
 }
 
 #[test]
+fn a_pool_that_stops_finishing_requests_grows_without_waiting_for_a_slow_start() {
+    let mut world = World::with_max(8);
+    world.call(1, 0, ms(1));
+    world.pass(ms(10));
+    for work in [20, 20, 9000, 9000, 9000, 9000] {
+        world.call(1, 0, ms(work));
+    }
+    world.pass(ms(26));
+    let second = world.processes.values_mut().nth(1).unwrap();
+    second.busy_until = Some(world.now + ms(5000));
+    world.pass(ms(100));
+    assert!(world.starts.len() >= 4, "{:?}", world.starts);
+}
+
+#[test]
 fn a_failing_program_is_tried_ever_more_rarely_and_callers_hear_at_once() {
     let mut world = World::with_max(4);
     world.programs_fail = true;
