@@ -19,6 +19,11 @@ pub struct User {
 }
 
 impl User {
+    /// Whether the kernel can't tell the two apart.
+    pub fn has_ids_of(&self, other: &Self) -> bool {
+        (self.uid, self.gid, &self.groups) == (other.uid, other.gid, &other.groups)
+    }
+
     /// To the kernel an id of -1 means "leave as it is", so a switch to it would seem to work.
     pub fn has_valid_ids(&self) -> bool {
         self.uid != u32::MAX && self.gid != u32::MAX && !self.groups.contains(&u32::MAX)
@@ -46,7 +51,7 @@ pub fn switch(from: &User, to: &User) -> io::Result<()> {
         let uid = Uid::from_raw(to.uid);
         unistd::setresuid(uid, uid, Uid::from_raw(UNCHANGED))?;
     }
-    match (from.uid, from.gid, &from.groups) == (to.uid, to.gid, &to.groups) {
+    match from.has_ids_of(to) {
         true => Ok(()),
         false => crate::threads::require_one_identity(),
     }

@@ -1,7 +1,7 @@
 //! Lets one process sleep until another has news, with no system call while neither sleeps.
 //!
-//! The sleeper takes a [`Bell::mark`], looks for work, and sleeps only if [`Bell::arm`] shows that
-//! nothing has rung since the mark. One word holds the count and the flags, so no ring is lost.
+//! The sleeper takes a [`Bell::mark`], looks for work, and sleeps only if nothing has rung since
+//! the mark. One word holds the count and the flags, so no ring is lost.
 
 use std::sync::atomic::Ordering;
 use std::time::Duration;

@@ -135,6 +135,11 @@ impl Intake {
         before.is_some()
     }
 
+    /// Whether any caller may send its next request straight here.
+    pub fn stands_by(&self) -> bool {
+        !self.regulars.is_empty()
+    }
+
     /// Stops standing by for any session.
     pub fn stand_down(&mut self, reporter: &mut Reporter) {
         self.regulars.release_all(reporter);

@@ -4,14 +4,18 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use multitrans_os::environment::{self, Environment, UserVariables};
-use multitrans_os::identity;
 use multitrans_os::working_directory::WorkingDirectory;
+use multitrans_os::{clock, identity};
 use multitrans_protocol::link::Briefing;
 use rustix::fs::{Mode, OFlags};
 
 use crate::User;
+
+/// After this the working directory is entered anew, which checks the user's right to it.
+const ENTRY_LASTS: Duration = Duration::from_millis(1);
 
 /// One user, with all that a switch to them needs worked out beforehand.
 #[derive(Debug)]
@@ -34,8 +38,8 @@ pub struct Wardrobe {
     worn: Arc<Persona>,
     /// Whether the surroundings are still the shell's own.
     at_home: bool,
-    /// Who last entered the working directory, unless the shell has gone home since.
-    entered_by: Option<u32>,
+    /// When the working directory was entered, if that was with the ids that are worn.
+    entered_at: Option<Duration>,
 }
 
 impl Wardrobe {
@@ -61,7 +65,7 @@ impl Wardrobe {
             worn: own.clone(),
             own,
             at_home: true,
-            entered_by: None,
+            entered_at: None,
         })
     }
 
@@ -87,6 +91,7 @@ impl Wardrobe {
             return;
         }
         let (from, to) = (&self.worn.user, &persona.user);
+        self.entered_at.take_if(|_| !from.has_ids_of(to));
         let switched = match self.switches {
             true => identity::switch(from, to),
             false if from.uid == to.uid => Ok(()),
@@ -116,13 +121,13 @@ impl Wardrobe {
         self.at_home = false;
         self.environment.reset(&self.worn.variables);
         rustix::process::umask(self.umask);
-        let Persona {
-            user, directory, ..
-        } = &*self.worn;
-        if self.entered_by.take() != Some(user.uid) || !directory.is_current() {
+        let (directory, now) = (&self.worn.directory, clock::now());
+        let is_recent = self.entered_at.is_some_and(|at| now < at + ENTRY_LASTS);
+        if !(is_recent && directory.is_current()) {
+            self.entered_at = None;
             directory.enter()?;
+            self.entered_at = Some(now);
         }
-        self.entered_by = Some(user.uid);
         Ok(())
     }
 
@@ -143,7 +148,7 @@ impl Wardrobe {
             rustix::process::umask(self.own_umask);
             rustix::process::fchdir(&self.own_directory)
                 .or_else(|_| rustix::process::chdir("/"))?;
-            (self.at_home, self.entered_by) = (true, None);
+            (self.at_home, self.entered_at) = (true, None);
         }
         Ok(())
     }

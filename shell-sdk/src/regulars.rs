@@ -57,6 +57,10 @@ impl Regulars {
         None
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.list.is_empty()
+    }
+
     pub fn any_posted(&self) -> bool {
         let is_posted = |one: &Regular| one.session.memory.gate().load().phase == Phase::Posted;
         self.list.iter().any(is_posted)

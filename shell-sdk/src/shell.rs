@@ -166,7 +166,7 @@ impl Shell {
     }
 
     /// Has [`Outcome::Event`] reported after `signal`, in place of the signal's default action.
-    /// A caller can send it too, during their own conversation.
+    /// A caller can send it too, while the shell runs as them.
     pub fn watch_signal(&mut self, signal: i32) -> Result<Token> {
         Ok(self.events()?.watch_signal(signal)?)
     }
@@ -182,6 +182,8 @@ impl Shell {
     /// of this or of [`Self::return_transaction`]. The environment becomes what it was at the
     /// first call, with the caller's `HOME`, `USER`, `LOGNAME` and `SHELL`; the umask becomes the
     /// profile's; and the working directory the profile's, else the caller's home, else `/`.
+    ///
+    /// A shell that is in demand keeps its last identity for the first 10 ms of the wait.
     pub fn get_transaction(&mut self) -> Result<Outcome<'_>> {
         self.get_transaction_within(NO_WORK_AFTER)
     }
@@ -352,7 +354,8 @@ impl Shell {
             }
             let events = self.events.as_ref().map(Events::as_fd);
             // A caller may signal the shell for as long as it runs as them.
-            if std::mem::take(&mut may_linger) {
+            if std::mem::take(&mut may_linger) && self.intake.stands_by() {
+                crate::interruption::check()?;
                 let brief = left.map_or(BRIEF_SLEEP, |left| left.min(BRIEF_SLEEP));
                 self.intake.sleep(reporter, events, Some(brief))?;
             } else {

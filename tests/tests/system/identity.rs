@@ -25,6 +25,7 @@ fn ids(user: TestUser, groups: &str) -> String {
 #[test]
 fn every_thread_has_exactly_the_current_identity() {
     let host = host!();
+    host.configure("[class.default]\nmax = 1");
     let _scheduler = probe_host(&host, "");
     assert_eq!(ask(&host, ALICE, "ids"), ids(ALICE, "22000 22001"));
     assert_eq!(
@@ -241,6 +242,12 @@ fn a_working_directory_is_entered_with_the_callers_rights() {
         "working_directory",
         "Permission denied"
     );
+    // Even one who keeps the shell there loses the right.
+    let client = host.client();
+    let call = || ALICE.acts(|| client.call("PROBE", b""));
+    (0..50).for_each(|_| drop(call().unwrap()));
+    fs::set_permissions(&staff_room, fs::Permissions::from_mode(0o700)).unwrap();
+    assert!((0..200).any(|_| call().is_err()));
 }
 
 #[test]
