@@ -295,6 +295,13 @@ impl Host {
         self.run(user, &["call", tp, "-d", data])
     }
 
+    /// Like [`Self::call`], and waits for the shell to be free, so that the next call gets it too.
+    pub fn call_alone(&self, user: TestUser, tp: &str, data: &str) -> Output {
+        let output = self.call(user, tp, data);
+        self.await_load(0, 0);
+        output
+    }
+
     /// Like [`Self::call`], without waiting for it.
     pub fn start_call(&self, user: TestUser, tp: &str, data: &str) -> Child {
         self.command(user, &["call", tp, "-d", data])

@@ -244,7 +244,10 @@ impl Audience<'_> {
                 .shells
                 .pop()
                 .filter(|shell| shell.state == ShellState::Idle);
-            idle?.pid.filter(|pid| is_asleep(*pid))
+            let generic = self.stage.generic.uid;
+            idle?
+                .pid
+                .filter(|&pid| is_asleep(pid) && uids(pid)[1] == generic)
         }))
     }
 

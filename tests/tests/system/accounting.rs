@@ -246,9 +246,11 @@ fn output_is_kept_on_error_or_never() {
     );
     let _scheduler = host.serve();
     for tp in ["PROBE", "QUIET"] {
-        host.call(ALICE, tp, "print fine").succeeds();
-        host.call(ALICE, tp, "print doomed\nabend").fails_with(86);
-        host.call(ALICE, tp, "print dying\nexit 1").fails_with(86);
+        host.call_alone(ALICE, tp, "print fine").succeeds();
+        host.call_alone(ALICE, tp, "print doomed\nabend")
+            .fails_with(86);
+        host.call_alone(ALICE, tp, "print dying\nexit 1")
+            .fails_with(86);
     }
     assert!(
         log(&host, "PROBE")

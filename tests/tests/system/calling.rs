@@ -8,7 +8,7 @@ use multitrans_tests::*;
 use serde_json::{Value, json};
 
 fn whoami(host: &Host, user: TestUser) -> Value {
-    serde_json::from_str(&host.call(user, "whoami", "").succeeds()).unwrap()
+    serde_json::from_str(&host.call_alone(user, "whoami", "").succeeds()).unwrap()
 }
 
 #[test]

@@ -13,7 +13,10 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 fn pid(host: &Host, user: TestUser) -> u32 {
-    host.call(user, "PROBE", "pid").succeeds().parse().unwrap()
+    host.call_alone(user, "PROBE", "pid")
+        .succeeds()
+        .parse()
+        .unwrap()
 }
 
 fn idle_shells(host: &Host) -> Vec<u32> {
@@ -113,6 +116,7 @@ fn a_caller_who_kills_or_stops_the_shell_costs_only_their_own_call() {
 #[test]
 fn events_arrive_under_the_generic_id() {
     let host = host!();
+    host.configure("[class.default]\nmax = 1");
     let fifo = host.path("shared/fifo");
     nix::unistd::mkfifo(&fifo, nix::sys::stat::Mode::S_IRWXU).unwrap();
     std::os::unix::fs::chown(&fifo, Some(GENERIC.uid), None).unwrap();
@@ -268,6 +272,24 @@ fn the_socket_is_taken_only_from_the_dead() {
     host.write("socket", "a successor's");
     scheduler.stop();
     assert!(host.socket().exists());
+}
+
+#[test]
+fn a_start_outwaits_the_child_of_a_killed_scheduler() {
+    let host = host!();
+    // Such a child has the lock and the socket until it execs.
+    let lock = fs::File::create(host.path("socket.lock")).unwrap();
+    lock.lock().unwrap();
+    let listener = std::os::unix::net::UnixListener::bind(host.socket()).unwrap();
+    let mut child = std::process::Command::new("sleep");
+    child
+        .arg("0.5")
+        .stdin(lock)
+        .stdout(std::os::fd::OwnedFd::from(listener));
+    let mut holder = child.spawn().unwrap();
+    drop(child);
+    host.serve().stop();
+    holder.wait().unwrap();
 }
 
 #[test]

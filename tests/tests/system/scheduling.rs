@@ -42,7 +42,7 @@ fn an_idle_shell_gives_way_to_another_tp_or_user() {
     host.open_profile("SHARED", "multi-trans", &["probe"], "");
     let _scheduler = host.serve();
     let pid = |user, tp| {
-        host.call(user, tp, "pid")
+        host.call_alone(user, tp, "pid")
             .succeeds()
             .parse::<u32>()
             .unwrap()
@@ -66,9 +66,9 @@ fn a_flood_delays_another_user_by_one_turn() {
         release.display(),
         order.display()
     );
-    let mut calls: Vec<_> = (0..21)
-        .map(|_| host.start_call(ALICE, "PROBE", &sign))
-        .collect();
+    let mut calls = vec![host.start_call(ALICE, "PROBE", &sign)];
+    host.await_load(1, 0);
+    calls.extend((0..20).map(|_| host.start_call(ALICE, "PROBE", &sign)));
     host.await_load(1, 20);
     calls.push(host.start_call(BOB, "PROBE", &sign));
     wait_until("bob to be queued", || {
@@ -162,7 +162,7 @@ fn an_abandoned_request_leaves_the_queue_and_never_runs() {
         call.kill().unwrap();
         call.wait().unwrap();
     }
-    assert_eq!(host.status().classes[0].queued, 2);
+    host.await_load(1, 2);
     fs::write(release, "").unwrap();
     calls
         .into_iter()
@@ -242,7 +242,7 @@ fn cpu_and_memory_are_limited() {
     );
     let _scheduler = host.serve();
     let pids = [(); 3].map(|()| {
-        host.call(ALICE, "PROBE", "burn 150\nhold 10\npid")
+        host.call_alone(ALICE, "PROBE", "burn 150\nhold 10\npid")
             .succeeds()
     });
     assert!(

@@ -271,7 +271,9 @@ fn keepalives_tell_a_dead_peer_from_a_slow_one() {
         "has been silent"
     );
     assert_eq!(host.bill(BOB, "HANG").abended, 1);
-    assert_mentions!(partners.gateway.log(), "has been silent");
+    wait_until("the gateway's word of it", || {
+        partners.gateway.log().contains("has been silent")
+    });
     network("up");
     assert_eq!(call(&host, BOB, "R-ECHO", "back").succeeds(), "back");
 }
