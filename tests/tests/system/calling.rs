@@ -235,6 +235,8 @@ fn without_a_configuration_root_is_served_as_nobody() {
     if std::path::Path::new("/etc/multitrans").exists() {
         host.bind(&host.path("shared"), "/etc/multitrans".as_ref());
     }
+    // The default state directory may be that of a real scheduler.
+    host.bind(&host.path("home"), "/var/lib".as_ref());
     let _scheduler = Scheduler::start(
         &mut host.command(None, &["serve"]),
         &host.socket(),
