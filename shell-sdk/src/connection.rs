@@ -11,6 +11,8 @@ use multitrans_os::{clock, socket};
 use multitrans_protocol::control::{self, Hello, MOST_HELLO, MOST_REPLY, PREFIX_SIZE};
 use multitrans_protocol::operator::Command;
 use rustix::event::{PollFd, PollFlags};
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use serde::de::DeserializeOwned;
 
 use crate::{Error, ErrorKind, Result};
@@ -63,13 +65,7 @@ pub fn greet<T: DeserializeOwned>(
             ErrorKind::Parameter.because(format!("names may take {MOST_HELLO} bytes in all"))
         );
     }
-    let stream = UnixStream::connect(path).map_err(|error| {
-        ErrorKind::Unreachable.because(format!(
-            "{}: {error}; start `multitrans serve`, or name its socket in {}",
-            path.display(),
-            control::SOCKET_VARIABLE
-        ))
-    })?;
+    let stream = connect(path, deadline)?;
     // A scheduler that refuses at once may have closed already, and its answer is still there.
     let _ = socket::send_waiting(&stream, &frame);
     let mut descriptors = Vec::new();
@@ -83,6 +79,39 @@ pub fn greet<T: DeserializeOwned>(
         answer,
         descriptors,
     })
+}
+
+/// Waits while the socket's backlog is full.
+fn connect(path: &Path, deadline: Option<Duration>) -> Result<UnixStream> {
+    let unreachable = |error: Errno| {
+        ErrorKind::Unreachable.because(format!(
+            "{}: {error}; start `multitrans serve`, or name its socket in {}",
+            path.display(),
+            control::SOCKET_VARIABLE
+        ))
+    };
+    let address = SocketAddrUnix::new(path).map_err(unreachable)?;
+    let socket = net::socket_with(
+        AddressFamily::UNIX,
+        SocketType::STREAM,
+        SocketFlags::CLOEXEC,
+        None,
+    );
+    let stream = UnixStream::from(socket.map_err(unreachable)?);
+    loop {
+        if let Some(left) = time_left(deadline, "the scheduler did not accept the connection")? {
+            stream.set_write_timeout(Some(left))?;
+        }
+        match net::connect(&stream, &address) {
+            Ok(()) => break,
+            Err(Errno::INTR | Errno::AGAIN) => crate::interruption::check()?,
+            Err(error) => return Err(unreachable(error)),
+        }
+    }
+    if deadline.is_some() {
+        stream.set_write_timeout(None)?;
+    }
+    Ok(stream)
 }
 
 /// The scheduler closed the connection before it answered, as one that is stopping does.

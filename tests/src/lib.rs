@@ -69,6 +69,21 @@ pub fn is_running(pid: u32) -> bool {
     })
 }
 
+/// One field of `/proc/PID/status`, named without its colon.
+pub fn process_status(pid: u32, field: &str) -> String {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix(field));
+    line.unwrap()[1..]
+        .split_whitespace()
+        .collect::<Vec<_>>()
+        .join(" ")
+}
+
+pub fn peak_mebibytes(pid: u32) -> u64 {
+    let peak = process_status(pid, "VmHWM");
+    peak.trim_end_matches(" kB").parse::<u64>().unwrap() >> 10
+}
+
 /// Assertions on a finished command.
 pub trait Finished {
     /// Its stdout.

@@ -15,7 +15,7 @@ use multitrans_protocol::operator::{Command, ShellState, Status, Totals, UsageQu
 use multitrans_sdk::Allocate;
 pub use stage::{JANET, JOHN, MLF, Stage};
 
-use crate::{TestUser, wait_for, wait_until};
+use crate::{TestUser, process_status, wait_for, wait_until};
 
 /// Enough of other people's mail that loading it is work worth sharing.
 const ARCHIVED_NOTES: usize = 2000;
@@ -288,22 +288,12 @@ fn effective(pid: u32) -> (u32, u32) {
 
 /// Real, effective and saved.
 fn uids(pid: u32) -> Vec<u32> {
-    kernel_status(pid, "Uid:")
+    process_status(pid, "Uid")
         .split_whitespace()
         .map(|uid| uid.parse().unwrap())
         .collect()
 }
 
 fn is_asleep(pid: u32) -> bool {
-    kernel_status(pid, "State:").starts_with('S')
-}
-
-fn kernel_status(pid: u32, field: &str) -> String {
-    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    status
-        .lines()
-        .find_map(|line| line.strip_prefix(field))
-        .unwrap()
-        .trim()
-        .to_owned()
+    process_status(pid, "State").starts_with('S')
 }

@@ -7,9 +7,10 @@ use multitrans_protocol::control::{self, Hello, MOST_HELLO, PREFIX_SIZE};
 use multitrans_protocol::{Error, ErrorKind, Result};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
+use tokio::net::unix::UCred;
 use tokio::time::timeout;
 
-use super::Server;
+use super::{Seat, Server};
 use crate::admission::Ask;
 use crate::dispatcher::Opening;
 
@@ -17,25 +18,36 @@ use crate::dispatcher::Opening;
 const PEER_TIME: Duration = Duration::from_secs(10);
 
 impl Server {
-    pub(super) async fn attend(self: Arc<Self>, mut stream: UnixStream) {
+    /// Comes before a connection gets a task, so that no account can have more tasks than seats.
+    pub(super) fn seat(self: &Arc<Self>, stream: UnixStream) {
         let Ok(peer) = stream.peer_cred() else { return };
-        let most = if self.admission.is_exempt(peer.uid()) {
-            u32::MAX
-        } else {
-            self.admission.config().max_sessions_per_user
+        let is_exempt = self.admission.is_exempt(peer.uid());
+        let most = match is_exempt {
+            true => u32::MAX,
+            false => self.admission.config().max_sessions_per_user,
         };
         let Some(seat) = self.seats.take(peer.uid(), most) else {
             let error = ErrorKind::QueueFull.because(format!("this account has {most} connections open, which is `max_sessions_per_user`; close some"));
             // Without a seat it gets no time either.
             return drop(multitrans_os::socket::send(&stream, &refusal(error), &[]));
         };
+        tokio::spawn(self.clone().attend(stream, peer, seat, is_exempt));
+    }
+
+    async fn attend(
+        self: Arc<Self>,
+        mut stream: UnixStream,
+        peer: UCred,
+        seat: Seat,
+        is_exempt: bool,
+    ) {
         let Ok(hello) = timeout(PEER_TIME, read_hello(&mut stream)).await else {
             return;
         };
         // An answer can be large, and is held until it is read.
-        let is_rationed = matches!(hello, Ok(Hello::Operate(_))) && most != u32::MAX;
+        let is_rationed = matches!(hello, Ok(Hello::Operate(_))) && !is_exempt;
         let _turn = match is_rationed {
-            true => Some(seat.take_turn().await),
+            true => Some(seat.turn_to_operate().await),
             false => None,
         };
         let answer = match hello {
@@ -53,15 +65,20 @@ impl Server {
                         return;
                     };
                     let nested = peer.pid().is_some_and(|pid| self.supervisor.runs(pid));
+                    let turn = match is_exempt {
+                        true => None,
+                        false => Some(seat.turn_to_open().await),
+                    };
                     let opening = Opening {
                         socket: stream.into(),
                         grant,
                         nested,
                         seat,
                     };
-                    return self
-                        .dispatcher
-                        .tell(|dispatcher| dispatcher.open_session(opening));
+                    return self.dispatcher.tell(|dispatcher| {
+                        dispatcher.open_session(opening);
+                        drop(turn);
+                    });
                 }
                 Err(error) => Err(error),
             },

@@ -14,6 +14,9 @@ use multitrans_profiles::check_root_only;
 
 use super::source::beside;
 
+/// Callers past this wait in `connect`. All who are in it come before a newcomer, so it is short.
+const BACKLOG: i32 = 256;
+
 pub struct Listener {
     socket: tokio::net::UnixListener,
     path: PathBuf,
@@ -42,6 +45,7 @@ impl Listener {
             }
         };
         socket.set_nonblocking(true)?;
+        rustix::net::listen(&socket, BACKLOG)?;
         // Connections inherit this.
         multitrans_os::socket::refuse_descriptors(&socket);
         Ok(Self {
@@ -56,6 +60,8 @@ impl Listener {
     }
 
     pub async fn accept(&self) -> io::Result<tokio::net::UnixStream> {
+        // Connections that were accepted go on first, or a flood would pile them up.
+        tokio::task::yield_now().await;
         Ok(self.socket.accept().await?.0)
     }
 }

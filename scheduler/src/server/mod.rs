@@ -133,7 +133,7 @@ async fn run(source: Source, settings: Settings) -> anyhow::Result<()> {
     loop {
         tokio::select! {
             accepted = listener.accept() => match accepted {
-                Ok(stream) => drop(tokio::spawn(server.clone().attend(stream))),
+                Ok(stream) => server.seat(stream),
                 Err(_) => tokio::time::sleep(ACCEPT_PAUSE).await,
             },
             _ = hang_up.recv() => {

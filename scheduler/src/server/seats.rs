@@ -1,4 +1,5 @@
-//! Counts each account's connections, so that no account can use up the scheduler's descriptors.
+//! Counts each account's connections and has them take turns, so that no account can use up the
+//! scheduler's descriptors or its time.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -7,8 +8,14 @@ use tokio::sync::{Mutex as Turn, OwnedMutexGuard};
 
 use crate::policy::Uid;
 
-/// How many connections an account has, and the turn that they share.
-type Taken = (u32, Arc<Turn<()>>);
+/// How many connections an account has, and the turns that they share.
+type Taken = (u32, Turns);
+
+#[derive(Clone, Default)]
+struct Turns {
+    operating: Arc<Turn<()>>,
+    opening: Arc<Turn<()>>,
+}
 
 #[derive(Clone, Default)]
 pub struct Seats(Arc<Mutex<HashMap<Uid, Taken>>>);
@@ -17,19 +24,19 @@ pub struct Seats(Arc<Mutex<HashMap<Uid, Taken>>>);
 pub struct Seat {
     seats: Seats,
     uid: Uid,
-    turn: Arc<Turn<()>>,
+    turns: Turns,
 }
 
 impl Seats {
     pub fn take(&self, uid: Uid, most: u32) -> Option<Seat> {
         let mut counts = self.0.lock().expect("no panic under this lock");
-        let (count, turn) = counts.entry(uid).or_default();
+        let (count, turns) = counts.entry(uid).or_default();
         (*count < most).then(|| {
             *count += 1;
             Seat {
                 seats: self.clone(),
                 uid,
-                turn: turn.clone(),
+                turns: turns.clone(),
             }
         })
     }
@@ -40,9 +47,14 @@ impl Seat {
         self.uid
     }
 
-    /// Waits until no other connection of the account has this.
-    pub async fn take_turn(&self) -> OwnedMutexGuard<()> {
-        self.turn.clone().lock_owned().await
+    /// Waits until no other connection of the account is running a command.
+    pub async fn turn_to_operate(&self) -> OwnedMutexGuard<()> {
+        self.turns.operating.clone().lock_owned().await
+    }
+
+    /// Waits until the dispatcher has no other session of the account to open.
+    pub async fn turn_to_open(&self) -> OwnedMutexGuard<()> {
+        self.turns.opening.clone().lock_owned().await
     }
 }
 

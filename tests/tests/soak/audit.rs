@@ -63,11 +63,8 @@ pub fn descriptors(pid: u32) -> usize {
 }
 
 fn private_kib(pid: u32) -> u64 {
-    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    let line = status
-        .lines()
-        .find_map(|line| line.strip_prefix("RssAnon:"));
-    line.unwrap().trim_end_matches("kB").trim().parse().unwrap()
+    let private = multitrans_tests::process_status(pid, "RssAnon");
+    private.trim_end_matches(" kB").parse().unwrap()
 }
 
 /// The descriptors, and the KiB of private memory, that the scheduler and the gateway hold.

@@ -2,8 +2,7 @@
 
 use std::collections::HashSet;
 use std::fs;
-use std::io::{Read, Write};
-use std::os::unix::net::UnixStream;
+use std::io::Write;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use multitrans_protocol::operator::{Command, Reloaded, ShellState};
@@ -424,43 +423,4 @@ fn shells_are_recycled_by_age_and_by_size() {
         !is_running(lean) && !is_running(brief)
     });
     assert_ne!(pid(&host, ALICE), lean);
-}
-
-#[test]
-fn garbage_on_the_socket_ends_only_that_connection() {
-    let host = host!();
-    host.open_profile("PROBE", "multi-trans", &["probe"], "");
-    let _scheduler = host.serve();
-    let before = pid(&host, ALICE);
-    let cases: [(&[u8], &str); 4] = [
-        (b"GET / HTTP/1.1\r\n\r\n", "does not speak"),
-        (b"MT\x63\0\x01\0\0\0x", "same release"),
-        (b"MT\x01\0\xff\xff\xff\xff", "over the limit"),
-        (b"MT\x01\0\x02\0\0\0\xff\xff", "malformed"),
-    ];
-    for (garbage, complaint) in cases {
-        let (mut stream, mut answer) = (UnixStream::connect(host.socket()).unwrap(), Vec::new());
-        stream.write_all(garbage).unwrap();
-        let _ = stream.read_to_end(&mut answer);
-        assert_mentions!(String::from_utf8_lossy(&answer), complaint);
-    }
-    assert_eq!(pid(&host, ALICE), before);
-}
-
-#[test]
-fn one_account_cannot_use_up_the_connections() {
-    let host = host!();
-    host.configure("max_sessions_per_user = 5");
-    host.open_profile("PROBE", "multi-trans", &["probe"], "");
-    let _scheduler = host.serve();
-    let silent = ALICE.acts(|| [(); 5].map(|()| UnixStream::connect(host.socket()).unwrap()));
-    assert_mentions!(
-        host.call(ALICE, "PROBE", "").fails_with(83),
-        "max_sessions_per_user"
-    );
-    pid(&host, BOB);
-    drop(silent);
-    wait_until("the seats to be free", || {
-        host.call(ALICE, "PROBE", "").status.success()
-    });
 }

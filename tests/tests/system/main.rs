@@ -2,6 +2,7 @@
 
 mod accounting;
 mod calling;
+mod connections;
 mod directory;
 mod durable;
 mod gateway;

@@ -101,17 +101,7 @@ fn a_gigabyte_goes_through_cat_in_constant_memory() {
         scheduler.pid(),
         host.status().shells[0].pid.unwrap(),
     ] {
-        let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-        let peak: u64 = status
-            .split_once("VmHWM:")
-            .unwrap()
-            .1
-            .split_whitespace()
-            .next()
-            .unwrap()
-            .parse()
-            .unwrap();
-        assert!(peak < 64 << 10, "{peak} KiB");
+        assert!(peak_mebibytes(pid) < 64);
     }
     drop(stdin);
     assert!(call.wait().unwrap().success());

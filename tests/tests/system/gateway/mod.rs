@@ -299,20 +299,6 @@ fn revoke(host: &Host, file: &str) {
     }
 }
 
-fn process_status(pid: u32, field: &str) -> String {
-    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix(field));
-    line.unwrap()[1..]
-        .split_whitespace()
-        .collect::<Vec<_>>()
-        .join(" ")
-}
-
-fn peak_mebibytes(pid: u32) -> u64 {
-    let peak = process_status(pid, "VmHWM");
-    peak.trim_end_matches(" kB").parse::<u64>().unwrap() >> 10
-}
-
 /// A probe's command that waits until the returned closure is called.
 fn latch(host: &Host) -> (String, impl Fn() + use<>) {
     let path = host.path("shared/go");
