@@ -35,6 +35,12 @@ pub const DATABASE: Row = Row {
     run: into_postgres,
 };
 
+pub const SHARED: Row = Row {
+    name: "durable-shared",
+    case: "Durable request, 16 callers, with the store in PostgreSQL",
+    run: on_shared_store,
+};
+
 pub const BACKLOG: Row = Row {
     name: "durable-backlog",
     case: "Durable request, 16 callers, beside a backlog of a million",
@@ -60,8 +66,9 @@ fn against_beanstalkd(lab: &Lab, load: &Load, target: f64) -> Result<Finding> {
     Ok(compare(lab, load.on(lab, &ours), load.on(lab, &peer))?.at_least(target))
 }
 
-/// The scheduler and its database, as one service.
-struct WithDatabase<'a>(Scheduler, &'a Postgres);
+/// The scheduler and its database, as one service. The query counts the rows, and the distinct
+/// ones, of which each request must leave one.
+struct WithDatabase<'a>(Scheduler, &'a Postgres, &'a str);
 
 impl Service for WithDatabase<'_> {
     fn name(&self) -> String {
@@ -76,12 +83,9 @@ impl Service for WithDatabase<'_> {
         self.0.way(caller, user)
     }
 
-    /// Each request is one row. pgbench's rows are all dots.
     fn audit(&self, calls: &Calls) -> Result<()> {
-        let sql =
-            "SELECT count(*), count(DISTINCT body) FROM orders WHERE body NOT LIKE '............%'";
         let (row, made) = (
-            self.1.client()?.query_one(sql, &[])?,
+            self.1.client()?.query_one(self.2, &[])?,
             calls.values().sum::<u64>() as i64,
         );
         let rows: [i64; 2] = [row.get(0), row.get(1)];
@@ -107,6 +111,8 @@ fn into_postgres(lab: &Lab) -> Result<Finding> {
     let ours = WithDatabase(
         through_queue(Scheduler::start(lab, &settings, &[profile])?),
         &postgres,
+        // pgbench's rows are all dots.
+        "SELECT count(*), count(DISTINCT body) FROM orders WHERE body NOT LIKE '............%'",
     );
     let peer = Pgbench {
         lab,
@@ -114,6 +120,16 @@ fn into_postgres(lab: &Lab) -> Result<Finding> {
         clients: 16,
     };
     Ok(compare(lab, load.on(lab, &ours), peer)?.at_least(0.6))
+}
+
+fn on_shared_store(lab: &Lab) -> Result<Finding> {
+    let (load, postgres) = (Load::new(lab, 16, 4)?, Postgres::start(lab)?);
+    let settings = format!("[queue]\nstore = {:?}\n", postgres.connection);
+    let shared = Scheduler::start(lab, &settings, &[echo(lab, TP, "multi-trans")])?;
+    let replies = "SELECT count(*), count(DISTINCT reply) FROM multitrans.requests";
+    let shared = WithDatabase(through_queue(shared), &postgres, replies);
+    let embedded = through_queue(Scheduler::echo(lab)?).named("the embedded store");
+    Ok(compare(lab, load.on(lab, &shared), load.on(lab, &embedded))?.without_target())
 }
 
 fn beside_backlog(lab: &Lab) -> Result<Finding> {

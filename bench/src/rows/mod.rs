@@ -68,6 +68,7 @@ pub const ALL: &[Row] = &[
     durable::ONE_CALLER,
     durable::SIXTEEN_CALLERS,
     durable::DATABASE,
+    durable::SHARED,
     durable::BACKLOG,
 ];
 
