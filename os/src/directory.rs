@@ -3,6 +3,7 @@
 //! `Ok(None)` is the directory's answer that there is no such entry; `Err` is no answer at all.
 
 use std::ffi::CString;
+use std::fs::File;
 use std::io;
 
 use nix::errno::Errno;
@@ -31,12 +32,20 @@ pub fn group_name(gid: u32) -> io::Result<Option<String>> {
     Ok(answer(|| Group::from_gid(Gid::from_raw(gid)))?.map(|group| group.name))
 }
 
-/// A module that is listed but not set up reports a missing entry as one of these errors.
-fn answer<T>(look_up: impl FnOnce() -> nix::Result<Option<T>>) -> io::Result<Option<T>> {
-    match look_up() {
+fn answer<T>(look_up: impl Fn() -> nix::Result<Option<T>>) -> io::Result<Option<T>> {
+    let ask = || match look_up() {
+        // A module that is listed but not set up reports a missing entry so.
         Err(Errno::ENOENT | Errno::ESRCH) => Ok(None),
-        other => Ok(other?),
+        other => other,
+    };
+    if let Some(entry) = ask()? {
+        return Ok(Some(entry));
     }
+    // If one module gets no descriptor, the next one's "not found" is all that the C library tells.
+    File::open("/dev/null")?;
+    let second_answer = ask()?;
+    File::open("/dev/null")?;
+    Ok(second_answer)
 }
 
 fn with_groups(account: unistd::User) -> io::Result<User> {

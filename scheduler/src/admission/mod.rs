@@ -78,6 +78,7 @@ pub struct Rights {
 
 struct State {
     catalog: Arc<Catalog>,
+    survey: Arc<Survey>,
     registry: Registry,
     /// Those made since the catalog was, which further sessions may share.
     grants: HashMap<Ask, Arc<Grant>>,
@@ -103,9 +104,10 @@ impl Admission {
         Arc::new(Self {
             directory: Directory::new(move || on_change.tell(Dispatcher::sweep_soon)),
             dispatcher,
-            only_user,
+            only_user: only_user.clone(),
             state: Mutex::new(State {
                 catalog,
+                survey: Arc::new(Survey::new(only_user)),
                 registry: Registry::default(),
                 grants: HashMap::new(),
                 outstanding: Vec::new(),
@@ -295,24 +297,22 @@ impl Admission {
         profiles: Vec<Arc<Profile>>,
         unreadable: Vec<Problem>,
         roll: bool,
-    ) -> Survey {
+    ) -> Arc<Survey> {
         self.directory.expire(config.directory_timeout).await;
         let newcomers = self.state().registry.newcomers();
-        let survey = Survey::take(
-            &self.directory,
-            &config,
-            &profiles,
-            newcomers,
-            self.only_user.clone(),
-        )
-        .await;
+        let earlier = self.state().survey.clone();
+        let survey = Arc::new(
+            earlier
+                .retake(&self.directory, &config, &profiles, newcomers)
+                .await,
+        );
         let (catalog, grants) = {
             let state = &mut *self.state();
             let (catalog, classes) =
                 state
                     .registry
                     .rebuild(&state.catalog, config, profiles, unreadable, &survey, roll);
-            state.catalog = Arc::new(catalog);
+            (state.catalog, state.survey) = (Arc::new(catalog), survey.clone());
             let blueprints = state.registry.blueprints();
             self.dispatcher
                 .tell(|dispatcher| dispatcher.configure(classes, blueprints));

@@ -28,7 +28,7 @@ pub struct Bounds {
     /// The groups of trusted accounts and operators. They are held only for a member.
     guarded_gids: Vec<u32>,
     /// An outage kept a trusted account's uid from us.
-    incomplete: bool,
+    pub incomplete: bool,
 }
 
 /// The identities of one profile's shells.
@@ -69,19 +69,24 @@ impl Bounds {
 }
 
 impl Survey {
-    /// `newcomers` are users who have come under some ceiling by calling.
-    pub async fn take(
+    /// Knows nothing yet.
+    pub fn new(only_user: Option<Arc<Account>>) -> Self {
+        Self {
+            answers: HashMap::new(),
+            only_user,
+            bounds: Bounds::default(),
+        }
+    }
+
+    /// Makes the next survey. `newcomers` are users who have come under some ceiling by calling.
+    pub async fn retake(
+        &self,
         directory: &Directory,
         config: &Config,
         profiles: &[Arc<Profile>],
         newcomers: Vec<String>,
-        only_user: Option<Arc<Account>>,
     ) -> Self {
-        let mut survey = Self {
-            answers: HashMap::new(),
-            only_user,
-            bounds: Bounds::default(),
-        };
+        let mut survey = Self::new(self.only_user.clone());
         if survey.only_user.is_some() {
             return survey;
         }
@@ -89,13 +94,8 @@ impl Survey {
             .iter()
             .flat_map(|profile| &profile.allow_groups)
             .chain(&config.operators_group);
-        survey
-            .ask_all(
-                directory,
-                config,
-                groups.cloned().map(Question::Group).collect(),
-            )
-            .await;
+        let groups = groups.cloned().map(Question::Group).collect();
+        survey.answers = self.ask_all(directory, config, groups).await;
         let named = profiles.iter().flat_map(|profile| {
             profile
                 .generic_id
@@ -109,7 +109,9 @@ impl Survey {
             .cloned()
             .map(Question::User)
             .collect();
-        survey.ask_all(directory, config, users).await;
+        survey
+            .answers
+            .extend(self.ask_all(directory, config, users).await);
 
         let trusted: Vec<_> = config
             .trusted_users
@@ -135,18 +137,27 @@ impl Survey {
         survey
     }
 
+    /// During an outage, what this survey was told still stands.
     async fn ask_all(
-        &mut self,
+        &self,
         directory: &Directory,
         config: &Config,
         questions: HashSet<Question>,
-    ) {
+    ) -> HashMap<Question, Result<Answer>> {
         let mut asked = JoinSet::new();
         for question in questions {
             let (directory, timeout) = (directory.clone(), config.directory_timeout);
             asked.spawn(async move { (question.clone(), directory.ask(question, timeout).await) });
         }
-        self.answers.extend(asked.join_all().await);
+        let mut answers = HashMap::from_iter(asked.join_all().await);
+        for (question, answer) in answers.iter_mut().filter(|(_, answer)| answer.is_err()) {
+            match self.answers.get(question) {
+                Some(Ok(Answer::Account(account))) if !account.is_current() => {}
+                Some(Ok(earlier)) => *answer = Ok(earlier.clone()),
+                Some(Err(_)) | None => {}
+            }
+        }
+        answers
     }
 
     fn account(&self, name: &str) -> Option<Arc<Account>> {
@@ -342,13 +353,9 @@ pub fn check(settings: &Settings) -> std::io::Result<Findings> {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()?;
-    let survey = runtime.block_on(Survey::take(
-        &directory,
-        &settings.config,
-        &profiles,
-        Vec::new(),
-        only_user,
-    ));
+    let blank = Survey::new(only_user);
+    let survey =
+        runtime.block_on(blank.retake(&directory, &settings.config, &profiles, Vec::new()));
     runtime.shutdown_background();
     Ok(Findings {
         problems: profiles

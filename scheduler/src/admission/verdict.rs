@@ -119,6 +119,11 @@ impl Admission {
                 return Err(serves_only(&peer));
             }
             (Principal::User(_), Some(peer)) if !catalog.trusted.contains(&peer.user.uid) => {
+                if catalog.bounds.incomplete {
+                    return Err(ErrorKind::TryLater.because(
+                        "the directory failed when asked for `trusted_users`; it is tried again after each `directory_refresh`",
+                    ));
+                }
                 return Err(not_allowed(format!(
                     "{} may not act for other users; only root and `trusted_users` may",
                     peer.user.name

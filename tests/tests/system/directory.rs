@@ -4,8 +4,10 @@ use std::fs;
 use std::process::Command as Process;
 
 use multitrans_protocol::operator::Command;
+use multitrans_sdk::queue::{self, Queue};
 use multitrans_sdk::{Allocate, ErrorKind};
 use multitrans_tests::*;
+use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit};
 
 fn staff_profile(host: &Host, name: &str, schedule: &str) {
     host.open_profile(name, schedule, &["probe"], "");
@@ -134,12 +136,16 @@ fn the_hosts_own_pam_rules_are_used_where_it_has_them() {
     );
 }
 
-#[test]
-fn a_slow_or_failing_directory_stalls_only_those_who_need_it() {
-    let host = host!();
+const REMOTE: TestUser = TestUser {
+    name: "remote",
+    uid: 24000,
+};
+
+/// Serves PROBE, with a second directory behind the files. The file `mode` says how that behaves.
+fn serve_with_remote_directory(host: &Host, mode: &str) -> Scheduler {
     let (source, mode) = (
         concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/nss_remote.c"),
-        host.write("mode", "hang"),
+        host.write("mode", mode),
     );
     let mut compile = Process::new("gcc");
     compile
@@ -156,20 +162,21 @@ fn a_slow_or_failing_directory_stalls_only_those_who_need_it() {
         "etc/nsswitch.conf",
         "passwd: files remote\ngroup: files remote\n",
     );
-    host.configure("directory_timeout = \"2s\"");
     host.open_profile("PROBE", "multi-trans", &["probe"], "");
-    let _scheduler = Scheduler::start(
+    Scheduler::start(
         host.serve_command()
             .env("LD_LIBRARY_PATH", host.path("bin")),
         &host.socket(),
         &host.path("scheduler.log"),
-    );
-    let remote = TestUser {
-        name: "remote",
-        uid: 24000,
-    };
+    )
+}
 
-    let hung = host.start_call(remote, "PROBE", "uid");
+#[test]
+fn a_slow_or_failing_directory_stalls_only_those_who_need_it() {
+    let host = host!();
+    host.configure("directory_timeout = \"2s\"");
+    let _scheduler = serve_with_remote_directory(&host, "hang");
+    let hung = host.start_call(REMOTE, "PROBE", "uid");
     wait_until("the look-up to hang", || host.path("mode.hanging").exists());
     assert_eq!(host.call(BOB, "PROBE", "uid").succeeds(), "21002");
     assert_eq!(host.status().classes.len(), 1);
@@ -178,13 +185,54 @@ fn a_slow_or_failing_directory_stalls_only_those_who_need_it() {
     for outage in ["fail", "groups-fail"] {
         host.write("mode", outage);
         assert_mentions!(
-            host.call(remote, "PROBE", "uid").fails_with(89),
+            host.call(REMOTE, "PROBE", "uid").fails_with(89),
             "directory"
         );
     }
     host.write("mode", "work");
     assert_mentions!(
-        host.call(remote, "PROBE", "ids").succeeds(),
+        host.call(REMOTE, "PROBE", "ids").succeeds(),
         "Groups: 24000 24001\n"
     );
+}
+
+#[test]
+fn an_outage_takes_no_trust_away() {
+    let host = host!();
+    host.edit("multitrans.toml", "gateway", "remote");
+    host.open_profile("OWN", "per-user", &["probe"], "");
+    let act = || host.run(REMOTE, &["call", "OWN", "-d", "uid", "--user", "alice"]);
+    let refresh = |mode| {
+        host.write("mode", mode);
+        host.run(None, &["flush"]).succeeds();
+        host.write("mode", "work");
+    };
+    let _scheduler = serve_with_remote_directory(&host, "fail");
+    host.write("mode", "work");
+    assert_mentions!(act().fails_with(89), "directory");
+    for mode in ["work", "fail"] {
+        refresh(mode);
+        assert_eq!(act().succeeds(), "21001");
+    }
+}
+
+#[test]
+fn a_want_of_descriptors_does_not_pass_for_a_missing_account() {
+    let host = host!();
+    let scheduler = serve_with_remote_directory(&host, "work");
+    let mut queue = Queue::at(host.socket());
+    let mut refusal_for = |user: &str| {
+        queue.act_for(Some(user.into()));
+        queue.put("PROBE", b"").unwrap_err().kind
+    };
+    assert_eq!(refusal_for("nemo"), queue::ErrorKind::NotAllowed);
+    let none = Rlimit {
+        current: Some(3),
+        ..getrlimit(Resource::Nofile)
+    };
+    let pid = Pid::from_raw(scheduler.pid() as i32);
+    let plenty = prlimit(pid, Resource::Nofile, none).unwrap();
+    let refusal = refusal_for("carol");
+    prlimit(pid, Resource::Nofile, plenty).unwrap();
+    assert_eq!(refusal, queue::ErrorKind::Unavailable);
 }
