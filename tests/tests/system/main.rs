@@ -8,6 +8,7 @@ mod durable;
 mod gateway;
 mod identity;
 mod lifecycle;
+mod limits;
 mod mail;
 mod operating;
 mod readme;

@@ -88,5 +88,14 @@ fn a_client_is_timed_out_but_not_while_it_waits_for_a_tp() {
     patient.answer().ok();
 
     let long = format!("Cookie: {}\r\n", "x".repeat(140 << 10));
-    assert_mentions!(open().begin("ECHO", &long, 0).read_through("\r\n"), "431");
+    let (many, login) = (
+        "Cookie: x\r\n".repeat(101),
+        format!("X-Remote-User: {}\r\n", "x".repeat(257)),
+    );
+    for (headers, status) in [(long, "431"), (many, "431"), (login, "400")] {
+        assert_mentions!(
+            open().begin("ECHO", &headers, 0).read_through("\r\n"),
+            status
+        );
+    }
 }

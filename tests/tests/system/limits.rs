@@ -1,0 +1,106 @@
+//! Input past the limits in docs/limits.md that no test of a feature reaches.
+
+use multitrans_protocol::operator::{Command, LogLine};
+use multitrans_sdk::queue::{self, MAX_DATA, Queue, XaEnd, XaStart, Xid};
+use multitrans_sdk::{ErrorKind, MOST_MESSAGE};
+use multitrans_tests::*;
+
+#[test]
+fn long_names_reasons_and_lines_are_refused_cut_or_split() {
+    let host = host!();
+    host.open_profile("PROBE", "multi-trans", &["probe"], "");
+    let _scheduler = host.serve();
+    let client = host.client();
+    let refusal = client.call(&*"N".repeat(4096), b"").unwrap_err();
+    assert_eq!(refusal.kind(), ErrorKind::Parameter);
+
+    let text = "é".repeat(5000);
+    let request = format!("print {text}\nabend {text}");
+    let abend = ALICE.acts(|| client.call("PROBE", request.as_bytes()));
+    assert_eq!(abend.unwrap_err().detail(), &text[..3 << 10]);
+    host.await_load(0, 0);
+    let lines: Vec<LogLine> = host.operate(Command::Logs {
+        tp: "PROBE".into(),
+        after: 0,
+        most: 10,
+        conversation: None,
+    });
+    assert!(lines.iter().all(|line| line.text.len() <= 4 << 10));
+    assert_eq!(
+        String::from_iter(lines.into_iter().map(|line| line.text)),
+        text
+    );
+}
+
+#[test]
+fn an_endless_reply_is_not_gathered() {
+    let host = host!();
+    host.script_profile("ENDLESS", "exec cat /dev/zero", "");
+    let scheduler = host.serve();
+    let refusal = ALICE
+        .acts(|| host.client().call("ENDLESS", b""))
+        .unwrap_err();
+    assert_mentions!(refusal, MOST_MESSAGE, "stream it");
+    assert!(peak_mebibytes(scheduler.pid()) < 64);
+}
+
+#[test]
+fn one_users_share_of_the_queue_leaves_room_for_others() {
+    let host = host!();
+    host.configure("[class.default]\nmax = 1\nmax_queued_per_user = 1");
+    host.open_profile("PROBE", "multi-trans", &["probe"], "");
+    let _scheduler = host.serve();
+    let wait = format!("await {}", host.path("shared/go").display());
+    let calls = [(ALICE, 0), (ALICE, 1), (BOB, 2)].map(|(user, queued)| {
+        let call = host.start_call(user, "PROBE", &wait);
+        host.await_load(1, queued);
+        call
+    });
+    assert_mentions!(
+        host.call(ALICE, "PROBE", "").fails_with(83),
+        "max_queued_per_user"
+    );
+    host.write("shared/go", "");
+    for call in calls {
+        call.wait_with_output().unwrap().succeeds();
+    }
+}
+
+#[test]
+fn what_a_manager_or_a_consumer_holds_is_bounded() {
+    let host = host!();
+    host.configure("[queue]\nxa_users = ['carol']");
+    host.script_profile("HELD", "cat", "[queue]\nconsumers = ['carol']");
+    let _scheduler = host.serve();
+    let xid = |number: usize| Xid::new(1, number.to_string(), "").unwrap();
+    CAROL.acts(|| {
+        let mut queue = Queue::at(host.socket());
+        for number in 0..5 {
+            queue.xa_start(&xid(number), XaStart::New).unwrap();
+            assert!((0..256).all(|_| queue.put("HELD", b"").is_ok()));
+            queue.xa_end(&xid(number), XaEnd::Success).unwrap();
+            queue.xa_commit(&xid(number), true).unwrap();
+        }
+        (0..1024).for_each(|_| drop(queue.take("HELD", None).unwrap().unwrap()));
+        assert_eq!(
+            queue.take("HELD", None).unwrap_err().kind,
+            queue::ErrorKind::Limit
+        );
+
+        queue.xa_start(&xid(0), XaStart::New).unwrap();
+        let largest = vec![0; MAX_DATA];
+        for _ in 0..15 {
+            queue.put("HELD", &largest).unwrap();
+        }
+        assert_mentions!(queue.put("HELD", &largest).unwrap_err(), "256 MiB");
+        for number in 1..1024 {
+            queue.xa_end(&xid(number - 1), XaEnd::Success).unwrap();
+            queue.xa_start(&xid(number), XaStart::New).unwrap();
+        }
+        queue.xa_end(&xid(1023), XaEnd::Success).unwrap();
+        assert_mentions!(
+            queue.xa_start(&xid(1024), XaStart::New).unwrap_err(),
+            "1024 branches"
+        );
+    });
+}
