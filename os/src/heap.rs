@@ -1,10 +1,14 @@
 //! The C library's allocator.
 
-/// Has each large block go back to the system when it is freed. Left to itself, glibc comes to keep
-/// them, in every thread's arena, and a process that runs for months holds its peak many times over.
-pub fn return_large_blocks() {
-    // SAFETY: takes no pointer, and changes only where later blocks come from.
-    unsafe { libc::mallopt(libc::M_MMAP_THRESHOLD, 128 << 10) };
+/// Has each large block go back to the system when it is freed, and threads share two arenas. Left
+/// to itself, glibc comes to keep free memory in an arena for each thread, and a process that runs
+/// for months holds its peak many times over. Call it before the first thread starts.
+pub fn keep_small() {
+    // SAFETY: these take no pointer, and change only where later blocks come from.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 128 << 10);
+        libc::mallopt(libc::M_ARENA_MAX, 2);
+    }
 }
 
 /// Gives back the free pages amid small blocks, such as a closed database's cache, which only the

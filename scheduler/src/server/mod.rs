@@ -52,7 +52,7 @@ struct Server {
 
 /// Runs the scheduler until SIGTERM or SIGINT. `settings` are what `source` has given.
 pub fn serve(source: Source, settings: Settings) -> anyhow::Result<()> {
-    multitrans_os::heap::return_large_blocks();
+    multitrans_os::heap::keep_small();
     // No part can do without another, so a bug in one thread ends them all.
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
