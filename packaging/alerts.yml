@@ -70,6 +70,13 @@ groups:
         annotations:
           summary: "A transaction is {{ $labels.state }}, and only a person can settle it. See `multitrans xa list`."
 
+      - alert: MultitransRecoveryDown
+        expr: multitrans_recovery_up == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "Recovery fails at the resource {{ $labels.resource }}. See `multitrans status`."
+
       - alert: MultitransNeedsAttention
         expr: multitrans_warnings > 0
         for: 15m

@@ -1,7 +1,8 @@
 //! MariaDB and MySQL, through the `mysql` crate.
 
+use std::collections::HashMap;
 use std::ops::{Deref, DerefMut};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use multitrans_resource_manager::{
     Fault, FaultKind, ResourceKind, ResourceManager, ResourceSpec, Vote, Xid,
@@ -15,6 +16,9 @@ const XA_RBROLLBACK: u16 = 1402;
 const OUTAGES: [u16; 4] = [1021, 1040, 1053, 1927];
 /// Wrong state (after a lost deadlock), and the `XA_RB*` answers.
 const REFUSALS: [u16; 5] = [1213, 1399, XA_RBROLLBACK, 1613, 1614];
+/// How long MariaDB gets to hand a branch over, after it has freed the locks of the session that
+/// prepared it. A commit in between can be answered with OK, and yet not happen.
+const HANDOVER: Duration = Duration::from_millis(250);
 
 /// A resource of `kind = "mariadb"` or `"mysql"`. It dereferences to a [`mysql::Conn`].
 ///
@@ -26,6 +30,9 @@ pub struct Mysql {
     /// After a crash, MariaDB with a binary log lists a one-phase commit as prepared again, and
     /// recovery would undo it.
     must_prepare: bool,
+    /// The branches of the last scan, each with the time from which this session may end it. There
+    /// is none while its own session lives.
+    listed: HashMap<Xid, Option<Instant>>,
 }
 
 impl Mysql {
@@ -36,11 +43,6 @@ impl Mysql {
     }
 
     fn xa(&mut self, verb: &str, xid: &Xid, option: &str) -> Result<(), Fault> {
-        let hex = |part: &[u8]| {
-            part.iter()
-                .map(|byte| format!("{byte:02x}"))
-                .collect::<String>()
-        };
         let sql = format!(
             "XA {verb} X'{}', X'{}', {} {option}",
             hex(xid.gtrid()),
@@ -62,11 +64,28 @@ impl Mysql {
 
     /// A refusal does not prove that a prepared branch is gone, so it becomes `Other`.
     fn end_prepared(&mut self, verb: &str, xid: &Xid) -> Result<(), Fault> {
+        match self.listed.remove(xid) {
+            Some(Some(free)) => std::thread::sleep(free.saturating_duration_since(Instant::now())),
+            Some(None) => {
+                return Err(FaultKind::UnknownBranch
+                    .because("the session that prepared a branch still holds it"));
+            }
+            None => {}
+        }
         self.xa(verb, xid, "").map_err(|fault| match fault.kind {
             FaultKind::Refused => FaultKind::Other.because(fault.message),
             _ => fault,
         })
     }
+}
+
+fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// The SQL for the name of the lock that a branch's session holds for as long as it lives.
+fn lock_of(xid: &Xid) -> String {
+    format!("sha2(X'{}', 256)", hex(xid.to_string().as_bytes()))
 }
 
 fn options(url: &str) -> Result<OptsBuilder, Fault> {
@@ -143,10 +162,21 @@ impl ResourceManager for Mysql {
         self.disconnect();
         let mut connection = Conn::new(options(&resource.connection)?).map_err(describe)?;
         let about = connection.query_first(
-            "SELECT @@version, @@innodb_flush_log_at_trx_commit, @@log_bin, @@hostname, @@datadir",
+            "SELECT @@version, @@innodb_flush_log_at_trx_commit, @@log_bin, @@hostname, @@datadir, @@read_only",
         );
-        let (version, flushes, binary_log, host, directory): (String, u8, bool, String, String) =
-            about.map_err(describe)?.unwrap_or_default();
+        let (version, flushes, binary_log, host, directory, read_only): (
+            String,
+            u8,
+            bool,
+            String,
+            String,
+            bool,
+        ) = about.map_err(describe)?.unwrap_or_default();
+        if read_only {
+            return Err(FaultKind::Unreachable.because(
+                "the server is read-only, as a replica is; promote it, or name the primary",
+            ));
+        }
         if let Some(durability_problem) = durability_problem(&version, flushes) {
             return Err(FaultKind::Unreachable.because(durability_problem));
         }
@@ -169,7 +199,10 @@ impl ResourceManager for Mysql {
         }
         // The server then frees the locks of a TP that stalls.
         let seconds = timeout.as_secs().clamp(1, 31_535_999) + 1;
-        let limit = format!("SET SESSION wait_timeout = {seconds}");
+        let limit = format!(
+            "SET SESSION wait_timeout = {seconds}, @multitrans_lock = get_lock({}, 0)",
+            lock_of(xid)
+        );
         self.connection()?.query_drop(limit).map_err(describe)?;
         self.xa("START", xid, "")
     }
@@ -180,10 +213,11 @@ impl ResourceManager for Mysql {
         Ok(Vote::Prepared { receipt: None })
     }
 
+    fn can_commit_in_one_phase(&self) -> bool {
+        !self.must_prepare
+    }
+
     fn commit_one_phase(&mut self, xid: &Xid) -> Result<(), Fault> {
-        if self.must_prepare {
-            return self.prepare(xid).and_then(|_| self.commit(xid));
-        }
         self.xa("END", xid, "")?;
         self.xa("COMMIT", xid, "ONE PHASE")
     }
@@ -209,7 +243,15 @@ impl ResourceManager for Mysql {
             let (gtrid, bqual) = data.split_at_checked(*gtrid_length)?;
             Xid::new(*format, gtrid, bqual).ok()
         });
-        Ok(xids.collect())
+        let xids = Vec::from_iter(xids);
+        self.listed.clear();
+        for xid in &xids {
+            let query = format!("SELECT is_free_lock({})", lock_of(xid));
+            let is_free = self.connection()?.query_first(query).map_err(describe)?;
+            let free = (is_free == Some(true)).then(|| Instant::now() + HANDOVER);
+            self.listed.insert(xid.clone(), free);
+        }
+        Ok(xids)
     }
 }
 

@@ -261,7 +261,15 @@ fn in_doubt(out: &mut DescriptorEncoder, queue: &QueueStatus) -> fmt::Result {
     family(out, "in_doubt", help, counts)?;
     let help = "The age of the oldest transaction in doubt.";
     let ages = states().map(|(labels, (_, oldest))| (labels, seconds(oldest)));
-    family(out, "in_doubt_oldest_seconds", help, ages)
+    family(out, "in_doubt_oldest_seconds", help, ages)?;
+    let help = "1 if recovery's last scan of the resource succeeded.";
+    let resources = (queue.resources.iter()).map(|(name, is_up)| {
+        (
+            [("resource", name.as_str())],
+            ConstGauge::new(u64::from(*is_up)),
+        )
+    });
+    family(out, "recovery_up", help, resources)
 }
 
 fn seconds(time: Duration) -> ConstGauge<f64> {

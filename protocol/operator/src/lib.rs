@@ -187,6 +187,8 @@ pub struct QueueStatus {
     pub backlogs: Vec<Backlog>,
     /// The state and the age of each line of `multitrans xa list`.
     pub in_doubt: Vec<(String, Duration)>,
+    /// Each resource, and whether recovery's last scan of it succeeded.
+    pub resources: Vec<(String, bool)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::commit::CommitReport;
 use crate::{
-    Contents, Error, ErrorKind, Filter, MAX_DATA, Receipt, RequestId, RequestInfo, ResourceSpec,
-    Xid,
+    BranchReceipt, Contents, Error, ErrorKind, Filter, MAX_DATA, Receipt, RequestId, RequestInfo,
+    ResourceSpec, Xid,
 };
 
 /// The size of the largest frame, in bytes.
@@ -49,6 +49,8 @@ pub enum Command {
     Begin {
         tag: u128,
     },
+    /// Succeeds once recovery has reached this resource, which may then join the transaction.
+    AwaitRecovery(String),
     /// Commits the queue's part and records the decision, in one forced write.
     Decide {
         #[serde(deserialize_with = "crate::bounded_vec::deserialize")]
@@ -72,6 +74,7 @@ impl Call {
     pub fn check_names(&self) -> Result<(), Error> {
         let names = match &self.command {
             Command::Operate(_, Operation::Put { tp, .. } | Operation::Take { tp, .. })
+            | Command::AwaitRecovery(tp)
             | Command::Settle { name: tp, .. } => [Some(tp), None],
             Command::List { filter, .. } | Command::Retry(filter) | Command::Purge(filter) => {
                 [filter.tp.as_ref(), filter.owner.as_ref()]
@@ -125,9 +128,7 @@ pub enum Operation {
 pub struct PreparedBranch {
     pub resource: String,
     pub server: String,
-    /// The resource's own number for the branch, if it has one. Recovery uses it to ask whether
-    /// a branch that is gone was rolled back.
-    pub receipt: Option<u64>,
+    pub receipt: Option<BranchReceipt>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -185,6 +186,8 @@ pub enum Answer {
         transaction: String,
         request: Option<RequestId>,
         timeout: Duration,
+        /// The resources that must not join before [`Command::AwaitRecovery`] has succeeded.
+        unreached: Vec<String>,
     },
     Xids(Vec<Xid>),
     InDoubt(Vec<InDoubt>),

@@ -66,6 +66,8 @@ pub enum FaultKind {
     Unreachable,
     /// The resource refused the work, and has not committed it.
     Refused,
+    /// Like `Refused`, but for another transaction's sake, as in a deadlock.
+    Conflict,
     /// The resource knows no such branch.
     UnknownBranch,
     /// The resource ended the branch on its own, and remembers that until told to forget.
@@ -75,6 +77,11 @@ pub enum FaultKind {
 }
 
 impl FaultKind {
+    /// Whether this answer to a commit means that a branch which is then gone was not committed.
+    pub fn may_have_lost_branch(self) -> bool {
+        !matches!(self, Self::Unreachable | Self::Heuristic(_))
+    }
+
     pub fn because(self, message: impl Into<String>) -> Fault {
         Fault {
             kind: self,

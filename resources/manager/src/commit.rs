@@ -4,7 +4,7 @@
 //! left unfinished here.
 
 use multitrans_protocol::{Error, ErrorKind};
-use multitrans_queue_protocol::commit::CommitReport;
+use multitrans_queue_protocol::commit::{Cause, CommitReport};
 use multitrans_queue_protocol::{Fault, FaultKind, PreparedBranch, XaCode, Xid};
 
 use crate::{ResourceManager, Vote};
@@ -56,7 +56,8 @@ fn run_phases(
     let mut prepared = Vec::new();
     let count = branches.len();
     for (index, branch) in branches.iter_mut().enumerate() {
-        if index + 1 == count && prepared.is_empty() && !queue_has_work {
+        let is_alone = index + 1 == count && prepared.is_empty() && !queue_has_work;
+        if is_alone && branch.manager.can_commit_in_one_phase() {
             return commit_in_one_phase(branch);
         }
         match branch.manager.prepare(&branch.xid) {
@@ -104,7 +105,7 @@ fn commit_prepared(branch: &mut Branch<'_>, report: &mut CommitReport) {
     };
     abandon(report, branch);
     match fault.kind {
-        FaultKind::UnknownBranch => report.vanished.push(branch.resource.to_owned()),
+        kind if kind.may_have_lost_branch() => report.suspect.push(branch.resource.to_owned()),
         FaultKind::Heuristic(code) if code != XaCode::HEURCOM => {
             report.error = Some(heuristic_error(branch, &fault))
         }
@@ -118,7 +119,7 @@ fn commit_in_one_phase(branch: &mut Branch<'_>) -> CommitReport {
     };
     let mut report = voted_against(branch.resource, &fault);
     match fault.kind {
-        FaultKind::Refused => {
+        FaultKind::Refused | FaultKind::Conflict => {
             undo(&mut report, std::slice::from_mut(branch), &[]);
             return report;
         }
@@ -154,10 +155,12 @@ fn undo(report: &mut CommitReport, branches: &mut [Branch<'_>], votes: &[Vote]) 
             None => branch.manager.abort(&branch.xid),
         };
         match undone.map_err(|fault| fault.kind) {
-            Ok(()) | Err(FaultKind::Refused) => {}
+            Ok(()) | Err(FaultKind::Refused | FaultKind::Conflict) => {}
             // If the answer to a prepare was lost, a branch that is unknown now may still appear.
             Err(kind) => {
-                report.outage |= kind == FaultKind::Unreachable;
+                if kind == FaultKind::Unreachable {
+                    report.cause = Cause::Outage;
+                }
                 abandon(report, branch);
             }
         }
@@ -168,7 +171,7 @@ fn voted_against(resource: &str, fault: &Fault) -> CommitReport {
     let message = format!("the transaction was backed out: {resource}: {fault}");
     CommitReport {
         error: Some(ErrorKind::RolledBack.because(message)),
-        outage: fault.kind == FaultKind::Unreachable,
+        cause: fault.kind.into(),
         ..CommitReport::default()
     }
 }

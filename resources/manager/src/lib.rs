@@ -7,6 +7,8 @@ pub mod commit;
 mod recovery_call;
 mod resource_manager;
 
-pub use multitrans_queue_protocol::{Fault, FaultKind, ResourceKind, ResourceSpec, XaCode, Xid};
+pub use multitrans_queue_protocol::{
+    BranchReceipt, Fate, Fault, FaultKind, ResourceKind, ResourceSpec, XaCode, Xid,
+};
 pub use recovery_call::answer_recovery_call;
 pub use resource_manager::{ResourceManager, Vote};

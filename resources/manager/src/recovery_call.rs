@@ -17,13 +17,6 @@ pub fn answer_recovery_call(
         RecoveryCall::Commit(xid) => manager.commit(xid).map(|()| RecoveryAnswer::Done),
         RecoveryCall::Rollback(xid) => manager.rollback(xid).map(|()| RecoveryAnswer::Done),
         RecoveryCall::Forget(xid) => manager.forget(xid).map(|()| RecoveryAnswer::Done),
-        RecoveryCall::WasRolledBack { receipt } => {
-            let undone = manager.was_rolled_back(*receipt)?;
-            Ok(if undone {
-                RecoveryAnswer::RolledBack
-            } else {
-                RecoveryAnswer::Done
-            })
-        }
+        RecoveryCall::Fate(receipt) => manager.fate(receipt).map(RecoveryAnswer::Fate),
     }
 }

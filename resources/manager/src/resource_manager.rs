@@ -3,12 +3,13 @@
 use std::any::Any;
 use std::time::Duration;
 
-use multitrans_queue_protocol::{Fault, ResourceSpec, Xid};
+use multitrans_queue_protocol::{BranchReceipt, Fate, Fault, ResourceSpec, Xid};
 
 /// One connection to a resource. It has at most one branch, or part of a transaction, at a time.
 pub trait ResourceManager: Any + Send {
     /// Replaces the connection. Returns a name for the server that outlasts its restarts, so that
     /// recovery never takes a branch for finished because a different server does not list it.
+    /// A standby must be refused, since it lists no branches.
     fn connect(&mut self, resource: &ResourceSpec) -> Result<String, Fault>;
 
     /// Closes the connection, and sends nothing that could end a prepared branch.
@@ -22,6 +23,11 @@ pub trait ResourceManager: Any + Send {
 
     /// Tells a branch that voted [`Vote::ReadOnly`] whether the rest has committed.
     fn release(&mut self, _committed: bool) {}
+
+    /// Whether a commit of an unprepared branch outlasts a crash.
+    fn can_commit_in_one_phase(&self) -> bool {
+        true
+    }
 
     /// Ends the branch's work and commits it unprepared.
     fn commit_one_phase(&mut self, xid: &Xid) -> Result<(), Fault>;
@@ -43,17 +49,17 @@ pub trait ResourceManager: Any + Send {
         Ok(())
     }
 
-    /// Whether the branch with this receipt, no longer listed, is known to have been undone.
-    fn was_rolled_back(&mut self, _receipt: u64) -> Result<bool, Fault> {
-        Ok(false)
+    /// Looks up a branch by the receipt in its vote. Only a writable server may answer.
+    fn fate(&mut self, _receipt: &BranchReceipt) -> Result<Fate, Fault> {
+        Ok(Fate::Unknown)
     }
 }
 
 /// A resource's answer to the first phase of a commit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Vote {
-    /// `receipt` is the server's own number for the branch, if it can look up the outcome later.
-    Prepared { receipt: Option<u64> },
+    /// There is a `receipt` if the server can look up the outcome later.
+    Prepared { receipt: Option<BranchReceipt> },
     /// Nothing was written, so there is nothing to recover.
     ReadOnly,
 }

@@ -9,7 +9,7 @@ use std::ops::{Deref, DerefMut};
 use std::time::Duration;
 
 use multitrans_resource_manager::{
-    Fault, FaultKind, ResourceKind, ResourceManager, ResourceSpec, Vote, Xid,
+    BranchReceipt, Fate, Fault, FaultKind, ResourceKind, ResourceManager, ResourceSpec, Vote, Xid,
 };
 
 /// `DISCARD ALL`, less the prepared statements, which hold no caller's data and keep a client warm.
@@ -21,14 +21,14 @@ const KEEPALIVE: &str =
     "SET tcp_keepalives_idle = 5; SET tcp_keepalives_interval = 2; SET tcp_user_timeout = 20000;";
 const ABOUT_SERVER: &str = "SELECT current_setting('max_prepared_transactions'), system_identifier, \
     current_database(), current_user, (SELECT setting FROM pg_settings WHERE name = 'statement_timeout'), \
-    current_setting('default_transaction_read_only'), inet_client_port() FROM pg_control_system()";
+    current_setting('default_transaction_read_only'), inet_client_port(), pg_is_in_recovery() FROM pg_control_system()";
 /// PostgreSQL runs a held cursor's query at COMMIT, and this query fails. So a COMMIT that the TP
 /// sends itself commits nothing.
 const OPEN_GUARD: &str = "DECLARE multitrans_guard CURSOR WITH HOLD FOR \
     SELECT pg_catalog.concat('only the global transaction may commit')::int";
 /// This fails in a transaction that has failed or ended, where PREPARE and COMMIT would report success.
-const CLOSE_GUARD: &str =
-    "CLOSE multitrans_guard; SELECT pg_catalog.pg_current_xact_id_if_assigned(), current_user";
+const CLOSE_GUARD: &str = "CLOSE multitrans_guard; SELECT pg_catalog.pg_current_xact_id_if_assigned(), \
+    pg_catalog.pg_current_wal_insert_lsn() - '0/0', extract(epoch FROM pg_catalog.pg_postmaster_start_time()), current_user";
 /// A write to a foreign table gives the transaction no number, but it takes this lock.
 const MAY_HAVE_WRITTEN: &str = "SELECT pg_catalog.count(*) FROM pg_catalog.pg_locks \
     WHERE pid = pg_catalog.pg_backend_pid() AND locktype = 'relation' AND mode <> 'AccessShareLock'";
@@ -110,12 +110,19 @@ impl<D: PostgresDriver> PostgresResource<D> {
         columns(self.driver.query(sql)?.pop().unwrap_or_default())
     }
 
-    /// Returns the server's number for the transaction, if it has written anything.
-    fn check_branch(&mut self, xid: &Xid) -> Result<Option<u64>, Fault> {
-        let [number, role] = self.row(CLOSE_GUARD)?;
+    /// Returns a receipt if the transaction has written anything.
+    fn check_branch(&mut self, xid: &Xid) -> Result<Option<BranchReceipt>, Fault> {
+        let [transaction, position, server_start, role] = self.row(CLOSE_GUARD)?;
         self.owners.clear();
         self.note_owner(xid, role);
-        Ok(number.parse().ok())
+        if transaction.is_empty() {
+            return Ok(None);
+        }
+        Ok(Some(BranchReceipt {
+            transaction: number(&transaction)?,
+            position: number(&position)?,
+            server_start: microseconds(&server_start)?,
+        }))
     }
 
     fn note_owner(&mut self, xid: &Xid, owner: String) {
@@ -166,7 +173,12 @@ impl<D: PostgresDriver> ResourceManager for PostgresResource<D> {
             statement_timeout,
             read_only,
             port,
+            is_standby,
         ] = self.row(ABOUT_SERVER)?;
+        if is_standby == "t" {
+            return Err(FaultKind::Unreachable
+                .because("the server is a standby; promote it, or name the primary too"));
+        }
         if slots == "0" {
             return Err(FaultKind::Unreachable.because(
                 "PostgreSQL has max_prepared_transactions = 0; set it to at least the number of shells, and restart it",
@@ -244,22 +256,47 @@ impl<D: PostgresDriver> ResourceManager for PostgresResource<D> {
         Ok(xids)
     }
 
-    fn was_rolled_back(&mut self, receipt: u64) -> Result<bool, Fault> {
-        match self
-            .driver
-            .query(&format!("SELECT pg_xact_status('{receipt}')"))
+    /// The first query fails on a standby. Its last column is where a server's own part of the log
+    /// begins, at the latest.
+    fn fate(&mut self, receipt: &BranchReceipt) -> Result<Fate, Fault> {
+        let [_, server_start, inherited] = self.row(
+            "SELECT pg_current_wal_insert_lsn(), extract(epoch FROM pg_postmaster_start_time()), \
+             coalesce(pg_last_wal_replay_lsn(), pg_current_wal_insert_lsn()) - '0/0'",
+        )?;
+        if microseconds(&server_start)? != receipt.server_start
+            && number(&inherited)? <= receipt.position
         {
-            Ok(rows) => Ok(rows == [[Some("aborted".to_owned())]]),
+            return Ok(Fate::Undone);
+        }
+        let query = format!("SELECT pg_xact_status('{}')", receipt.transaction);
+        match self.driver.query(&query) {
+            Ok(mut rows) => Ok(match columns(rows.pop().unwrap_or_default())? {
+                [status] if status == "committed" => Fate::Committed,
+                [status] if status == "in progress" => Fate::Prepared,
+                [status] if status == "aborted" => Fate::Undone,
+                _ => Fate::Unknown,
+            }),
             // "In the future": the server has been restored to a time before it.
-            Err(error) if error.state.as_deref() == Some("22023") => Ok(true),
+            Err(error) if error.state.as_deref() == Some("22023") => Ok(Fate::Undone),
             Err(error) => Err(error.into()),
         }
     }
 }
 
+fn unexpected<E>(_: E) -> Fault {
+    FaultKind::Other.because("PostgreSQL's answer has an unexpected shape")
+}
+
+fn number(text: &str) -> Result<u64, Fault> {
+    text.parse().map_err(unexpected)
+}
+
+fn microseconds(seconds: &str) -> Result<u64, Fault> {
+    Ok((seconds.parse::<f64>().map_err(unexpected)? * 1e6) as u64)
+}
+
 fn columns<const N: usize>(row: SqlRow) -> Result<[String; N], Fault> {
-    let row = <[_; N]>::try_from(row)
-        .map_err(|_| FaultKind::Other.because("PostgreSQL's answer has an unexpected shape"))?;
+    let row = <[_; N]>::try_from(row).map_err(unexpected)?;
     Ok(row.map(Option::unwrap_or_default))
 }
 

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use multitrans_client::default_socket;
 use multitrans_os::fork::ForkGeneration;
-use multitrans_queue_protocol::commit::CommitReport;
+use multitrans_queue_protocol::commit::{Cause, CommitReport};
 use multitrans_queue_protocol::{Answer, Command, Scope, check_size};
 use multitrans_resource_manager::commit::{self, Branch};
 use multitrans_resource_manager::{Fault, FaultKind, ResourceManager, ResourceSpec};
@@ -43,8 +43,10 @@ struct OpenTransaction {
     timeout: Duration,
     request: Option<RequestId>,
     has_puts: bool,
-    /// Why the transaction can only be backed out, and whether that is an outage.
-    rollback_cause: Option<(Error, bool)>,
+    /// The resources that recovery has yet to reach, so that they must not join.
+    unreached: Vec<String>,
+    /// Why the transaction can only be backed out.
+    rollback_cause: Option<(Error, Cause)>,
 }
 
 impl RawSyncpoint {
@@ -69,8 +71,8 @@ impl RawSyncpoint {
             tag: request.options().tag,
         })?;
         self.current = Some(
-            unpack!(begun, Answer::Begun { transaction, request, timeout } => {
-                OpenTransaction { name: transaction, began: Instant::now(), timeout, request, has_puts: false, rollback_cause: None }
+            unpack!(begun, Answer::Begun { transaction, request, timeout, unreached } => {
+                OpenTransaction { name: transaction, began: Instant::now(), timeout, request, has_puts: false, unreached, rollback_cause: None }
             })?,
         );
         Ok(())
@@ -177,13 +179,13 @@ impl RawSyncpoint {
         else {
             return;
         };
-        let (why, outage) = current
+        let (why, cause) = current
             .rollback_cause
-            .unwrap_or((ErrorKind::RolledBack.because(reason), false));
+            .unwrap_or((ErrorKind::RolledBack.because(reason), Cause::Request));
         let report = commit::back_out(&mut branches(&mut self.resources), why);
-        self.finish(CommitReport {
-            outage: outage || report.outage,
-            ..report
+        self.finish(match cause {
+            Cause::Request => report,
+            cause => CommitReport { cause, ..report },
         });
     }
 
@@ -200,9 +202,11 @@ impl RawSyncpoint {
 
     fn mark_rollback_only(&mut self, error: &Error) {
         if let Some(current) = &mut self.current {
-            current
-                .rollback_cause
-                .get_or_insert((error.clone(), error.kind() == ErrorKind::TryLater));
+            let cause = match error.kind() {
+                ErrorKind::TryLater => Cause::Outage,
+                _ => Cause::Request,
+            };
+            current.rollback_cause.get_or_insert((error.clone(), cause));
         }
     }
 
@@ -261,13 +265,17 @@ impl RawSyncpoint {
         let OpenTransaction {
             name: transaction,
             timeout,
+            unreached,
             ..
         } = self.current()?;
+        let is_reached = !unreached.iter().any(|unreached| unreached == name);
         let (transaction, timeout) = (transaction.clone(), *timeout);
         let resource = &mut self.resources[index];
         // A warm connection may have died while it was idle. That does not count as an attempt.
         if resource.branch.is_some()
-            || (resource.server.is_some() && resource.start(&transaction, timeout).is_ok())
+            || (is_reached
+                && resource.server.is_some()
+                && resource.start(&transaction, timeout).is_ok())
         {
             return Ok(index);
         }
@@ -278,6 +286,11 @@ impl RawSyncpoint {
         for attempt in 1.. {
             let connected = request.as_generic(|| resource.manager.connect(&resource.spec));
             let Err(fault) = connected.and_then(|server| {
+                // Nobody could end a branch that this shell left behind.
+                if !is_reached {
+                    let reached = self.connection.call(Command::AwaitRecovery(name.into()));
+                    reached.map_err(|error| FaultKind::Unreachable.because(error.detail()))?;
+                }
                 resource.server = Some(server);
                 resource.start(&transaction, timeout)
             }) else {

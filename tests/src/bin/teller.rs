@@ -67,6 +67,10 @@ impl<R: ResourceManager> ResourceManager for Stepped<R> {
         self.0.release(committed);
     }
 
+    fn can_commit_in_one_phase(&self) -> bool {
+        self.0.can_commit_in_one_phase()
+    }
+
     fn commit_one_phase(&mut self, xid: &Xid) -> Result<(), Fault> {
         self.0.commit_one_phase(xid)
     }

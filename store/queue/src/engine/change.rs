@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use multitrans_profiles::{OnFailure, OnSuccess, QueuePolicy};
 use multitrans_queue_protocol::{RequestId, RequestState};
 use serde::{Deserialize, Serialize};
+use twox_hash::XxHash64;
 
 use crate::catalog::millis;
 use crate::store::Record;
@@ -39,6 +40,11 @@ impl Change {
         }
     }
 
+    /// Whether this is a consumer's answer to a request that it took.
+    pub fn is_answer(&self) -> bool {
+        self.replaces > 0 && self.after.info.state != RequestState::Cancelled
+    }
+
     pub fn succeeded(mut self, reply: Option<Vec<u8>>, policy: &QueuePolicy) -> Self {
         (self.after.reply, self.after.info.error) = (reply, None);
         self.consumed(RequestState::Done, policy)
@@ -56,14 +62,13 @@ impl Change {
             let delay = policy
                 .retry_delay
                 .saturating_mul(2u32.saturating_pow(earlier));
-            self.postponed(reason, now + millis(delay.min(policy.max_retry_delay)))
+            // Requests that have failed together must not all come back together.
+            let share = XxHash64::oneshot(earlier.into(), &self.after.info.id.to_le_bytes());
+            let longest = millis(policy.max_retry_delay);
+            let delay = millis(delay.min(policy.max_retry_delay));
+            self.after.info.due_ms = now + longest.min(delay + share % (delay / 4 + 1));
+            self.with_error(reason)
         }
-    }
-
-    /// Delays the request, without counting an attempt.
-    pub fn postponed(mut self, reason: &str, until: u64) -> Self {
-        self.after.info.due_ms = until;
-        self.with_error(reason)
     }
 
     pub fn dead(mut self, reason: &str) -> Self {

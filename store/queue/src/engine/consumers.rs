@@ -5,7 +5,7 @@ use multitrans_protocol::ErrorKind;
 use multitrans_queue_protocol::{Contents, Owner, RequestId, Scope};
 
 use super::change::Change;
-use super::requests::Waiter;
+use super::requests::{Requests, Waiter};
 use super::{Effect, Engine, EngineResult, QueueSessionId};
 use crate::catalog::{QueueCatalog, Recipient, millis};
 use crate::store::StoreResult;
@@ -162,17 +162,8 @@ impl Engine {
         ends: impl Fn(&Checkout) -> bool,
         reason: &str,
     ) -> StoreResult<()> {
-        let requests = &mut self.requests;
-        for (id, _) in self.checkouts.extract_if(|_, checkout| ends(checkout)) {
-            let change = answered(
-                Change::of(requests.read(id)?),
-                Err(reason.into()),
-                &requests.catalog,
-                requests.now,
-            );
-            requests.apply(change)?;
-        }
-        Ok(())
+        (self.checkouts.extract_if(|_, checkout| ends(checkout)))
+            .try_for_each(|(id, _)| self.requests.fail_taken(id, reason))
     }
 
     pub(super) fn wake_consumers(&mut self) {
@@ -185,6 +176,19 @@ impl Engine {
                 .into_iter()
                 .map(|(_, (_, waiter))| Effect::Wake(waiter, None)),
         );
+    }
+}
+
+impl Requests {
+    /// Counts a failure for a request that a consumer took, and frees it.
+    pub fn fail_taken(&mut self, id: RequestId, reason: &str) -> StoreResult<()> {
+        let change = Change::of(self.read(id)?);
+        self.apply(answered(
+            change,
+            Err(reason.into()),
+            &self.catalog,
+            self.now,
+        ))
     }
 }
 

@@ -4,13 +4,14 @@ use std::sync::{Arc, LazyLock, OnceLock};
 
 use multitrans_profiles::{Profile, QueuePolicy};
 use multitrans_protocol::{Error, ErrorKind};
+use multitrans_queue_protocol::commit::Cause;
 use multitrans_queue_protocol::{Owner, RequestId};
 
 use super::change::Change;
-
 use super::{Effect, Engine, EngineResult};
 use crate::catalog::Recipient;
-use crate::store::{Holder, StoreResult};
+use crate::coordinator::RequestTag;
+use crate::store::{Holder, Record, StoreResult};
 
 /// Each delivery takes a thread.
 const MAX_DELIVERIES: usize = 512;
@@ -33,7 +34,11 @@ pub struct DeliveryJob {
 /// One attempt at a request. It lasts until both its conversation and its transaction have ended,
 /// in either order.
 pub struct Delivery {
-    request: RequestId,
+    pub request: RequestId,
+    pub tag: Option<RequestTag>,
+    pub started_ms: u64,
+    /// How many tries just before this one have lost a conflict.
+    pub conflicts: u32,
     subqueue: (String, u32),
     profile: Arc<OnceLock<Arc<Profile>>>,
     conversation: Option<DeliveryOutcome>,
@@ -46,7 +51,7 @@ enum Progress {
     InTransaction,
     BackedOut {
         reason: String,
-        outage: bool,
+        cause: Cause,
     },
     /// `finishing` stays true until the resources have been told of the commit too.
     Consumed {
@@ -56,12 +61,12 @@ enum Progress {
 }
 
 impl Delivery {
-    fn policy(&self) -> Option<&QueuePolicy> {
+    pub fn policy(&self) -> Option<&QueuePolicy> {
         self.profile.get().map(|profile| &profile.queue)
     }
 }
 
-fn withdrawn() -> Error {
+pub fn withdrawn() -> Error {
     ErrorKind::RolledBack
         .because("the delivery of this request has been withdrawn, so its work must not commit")
 }
@@ -79,31 +84,65 @@ impl Engine {
             Some(Recipient::Shells(max_shells)) => (*max_shells).min(MAX_DELIVERIES as u32 / 4),
             Some(Recipient::Consumers(_)) | None => 0,
         };
-        while self.delivering && self.deliveries.len() < MAX_DELIVERIES {
+        if self.delivering {
+            self.repeat_conflicted()?;
+        }
+        while self.delivering && self.deliveries.len() + self.conflicted.len() < MAX_DELIVERIES {
             let Some(record) = self.requests.claim(&DELIVERY, shells)? else {
                 return Ok(());
             };
-            let (info, token) = (record.info, u128::from_ne_bytes(crate::random()));
-            self.requests.subqueues.started(&info.tp, info.owner.uid);
-            let delivery = Delivery {
-                request: info.id,
-                subqueue: (info.tp.clone(), info.owner.uid),
-                profile: Arc::default(),
-                conversation: None,
-                progress: Progress::Untouched,
-            };
-            let (data, profile) = (record.data.unwrap_or_default(), delivery.profile.clone());
-            let job = DeliveryJob {
-                token,
-                owner: info.owner,
-                tp: info.tp,
-                data,
-                profile,
-            };
-            self.deliveries.insert(token, delivery);
-            self.requests.effects.push(Effect::Deliver(Box::new(job)));
+            (self.requests.subqueues).started(&record.info.tp, record.info.owner.uid);
+            self.deliver(record, 0);
         }
         self.requests.refill()
+    }
+
+    /// Starts one try at a request that is held, and counted in its subqueue.
+    pub(super) fn deliver(&mut self, Record { info, data, .. }: Record, conflicts: u32) {
+        let token = u128::from_ne_bytes(crate::random());
+        let delivery = Delivery {
+            request: info.id,
+            tag: RequestTag::of(&info),
+            started_ms: self.now(),
+            conflicts,
+            subqueue: (info.tp.clone(), info.owner.uid),
+            profile: Arc::default(),
+            conversation: None,
+            progress: Progress::Untouched,
+        };
+        let job = DeliveryJob {
+            token,
+            owner: info.owner,
+            tp: info.tp,
+            data: data.unwrap_or_default(),
+            profile: delivery.profile.clone(),
+        };
+        self.deliveries.insert(token, delivery);
+        self.requests.effects.push(Effect::Deliver(Box::new(job)));
+    }
+
+    pub(super) fn stop_counting(&mut self, delivery: &Delivery, outage: bool) {
+        let (tp, uid) = &delivery.subqueue;
+        (self.requests.subqueues).stopped(tp, *uid, outage, self.requests.now);
+    }
+
+    /// Frees the chosen requests, unchanged. Nothing that their TPs go on to do can commit.
+    pub(super) fn withdraw_deliveries(
+        &mut self,
+        chosen: impl Fn(RequestId) -> bool,
+    ) -> StoreResult<()> {
+        let running = self.deliveries.extract_if(|_, it| chosen(it.request));
+        let paused = self
+            .conflicted
+            .extract_if(.., |it| chosen(it.delivery.request));
+        let withdrawn = running
+            .map(|(_, it)| it)
+            .chain(paused.map(|it| it.delivery));
+        for delivery in Vec::from_iter(withdrawn) {
+            self.stop_counting(&delivery, false);
+            self.requests.release(delivery.request)?;
+        }
+        Ok(())
     }
 
     /// Records the end of a delivery's conversation. A token from before the store was last opened
@@ -152,27 +191,20 @@ impl Engine {
         Ok(self.requests.write(&mut change)?)
     }
 
-    /// Records the end of the delivery's transaction. `reason` and `outage` matter only if it did
-    /// not commit.
+    /// Records the end of the delivery's transaction, and why it did not commit, if it did not.
     pub(super) fn leave_delivery(
         &mut self,
         token: u128,
-        reason: &str,
-        outage: bool,
+        failure: Option<(String, Cause)>,
     ) -> StoreResult<()> {
-        match self
-            .deliveries
-            .get_mut(&token)
-            .map(|delivery| &mut delivery.progress)
-        {
-            Some(Progress::Consumed { finishing, .. }) => *finishing = false,
-            Some(progress) => {
-                *progress = Progress::BackedOut {
-                    reason: reason.to_owned(),
-                    outage,
-                }
+        let delivery = self.deliveries.get_mut(&token);
+        match (delivery.map(|delivery| &mut delivery.progress), failure) {
+            (Some(Progress::Consumed { finishing, .. }), _) => *finishing = false,
+            (Some(progress), Some((reason, cause))) => {
+                *progress = Progress::BackedOut { reason, cause }
             }
-            None => {}
+            (Some(progress), None) => *progress = Progress::Untouched,
+            (None, _) => {}
         }
         self.conclude_delivery(token)
     }
@@ -198,7 +230,17 @@ impl Engine {
             (
                 Progress::BackedOut {
                     reason,
-                    outage: true,
+                    cause: Cause::Conflict,
+                },
+                _,
+            ) => {
+                let reason = reason.clone();
+                return self.retry_after_conflict(delivery, &reason);
+            }
+            (
+                Progress::BackedOut {
+                    reason,
+                    cause: Cause::Outage,
                 },
                 _,
             ) => DeliveryOutcome::NotRun(reason.clone()),
@@ -211,13 +253,7 @@ impl Engine {
             (Progress::BackedOut { reason, .. }, _) => DeliveryOutcome::Failed(reason.clone()),
             (_, ending) => ending.expect("checked above"),
         };
-        let (now, (tp, uid)) = (self.now(), &delivery.subqueue);
-        self.requests.subqueues.stopped(
-            tp,
-            *uid,
-            matches!(ending, DeliveryOutcome::NotRun(_)),
-            now,
-        );
+        self.stop_counting(&delivery, matches!(ending, DeliveryOutcome::NotRun(_)));
         // What the TP sent before its commit belongs to the reply too.
         if let Progress::Consumed {
             reply_length: Some(stored),
@@ -243,10 +279,13 @@ impl Engine {
             (DeliveryOutcome::Replied(reply), Some(policy)) => {
                 change.succeeded(Some(reply), policy)
             }
-            (DeliveryOutcome::Failed(reason), Some(policy)) => change.failed(&reason, policy, now),
+            (DeliveryOutcome::Failed(reason), Some(policy)) => {
+                change.failed(&reason, policy, self.now())
+            }
             (DeliveryOutcome::Refused(reason), _) => change.dead(&reason),
+            // The request keeps its due time, and so its place and its age.
             (DeliveryOutcome::NotRun(reason) | DeliveryOutcome::Failed(reason), _) => {
-                change.postponed(&reason, now)
+                change.with_error(&reason)
             }
             (DeliveryOutcome::Replied(_), None) => {
                 unreachable!("a job has its profile before it is delivered")

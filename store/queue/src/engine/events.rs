@@ -6,6 +6,9 @@ use crate::store::{ChangeEvent, StoreError, StoreResult};
 
 impl Engine {
     pub(super) fn apply_events(&mut self, events: Vec<ChangeEvent>) -> StoreResult<()> {
+        if events.is_empty() {
+            return Ok(());
+        }
         for event in events {
             match event {
                 ChangeEvent::Held(id, hold) => self.requests.holds.insert(id, hold),
@@ -22,7 +25,7 @@ impl Engine {
                 }
             }
         }
-        Ok(())
+        self.update_unknown()
     }
 
     fn apply_transaction_record(&mut self, name: String, value: Option<&[u8]>) -> StoreResult<()> {
@@ -32,7 +35,12 @@ impl Engine {
             .transpose()
             .map_err(damaged)?
         {
-            Some(TransactionRecord::Decision(decision)) => self.coordinator.learn(name, decision),
+            Some(TransactionRecord::Coordinator(record)) => {
+                self.coordinator.learn((name, Some(record)))
+            }
+            Some(TransactionRecord::DecisionOfFormat1(decision)) => {
+                self.coordinator.learn((name, Some(decision.into())))
+            }
             Some(TransactionRecord::DamageReport(damage_report)) => {
                 drop(self.damage_reports.insert(name, damage_report))
             }
@@ -42,9 +50,9 @@ impl Engine {
                 self.branches.insert(name, branch);
             }
             None => {
-                self.coordinator.confirm(&name, |_| true);
                 self.damage_reports.remove(&name);
                 self.drop_branch(&name)?;
+                self.coordinator.learn((name, None));
             }
         }
         Ok(())

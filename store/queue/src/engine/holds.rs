@@ -11,6 +11,8 @@ use crate::store::{Hold, Holder, Key};
 pub struct Holds {
     by_request: HashMap<RequestId, Hold>,
     by_key: HashMap<Key, RequestId>,
+    /// The requests of transactions whose outcome is unknown. Each host finds these by its own scans.
+    pub in_doubt: HashMap<RequestId, Holder>,
 }
 
 impl Holds {
@@ -34,7 +36,12 @@ impl Holds {
     }
 
     pub fn contains(&self, id: RequestId) -> bool {
-        self.by_request.contains_key(&id)
+        self.holder(id).is_some()
+    }
+
+    fn holder(&self, id: RequestId) -> Option<&Holder> {
+        let hold = self.by_request.get(&id).map(|hold| &hold.holder);
+        self.in_doubt.get(&id).or(hold)
     }
 
     /// The uncommitted put with this key: its id, its holder and the digest of its data.
@@ -45,18 +52,24 @@ impl Holds {
     }
 
     pub fn require_free(&self, id: RequestId) -> Result<(), Error> {
-        match self.by_request.get(&id) {
-            Some(hold) => {
-                Err(ErrorKind::Held.because(format!("request {id} is held by {}", hold.holder)))
-            }
-            None => Ok(()),
-        }
+        refuse_if_held(id, self.holder(id))
+    }
+
+    /// Like [`Self::require_free`], for the transaction in doubt that holds the request.
+    pub fn require_no_other_holder(&self, id: RequestId) -> Result<(), Error> {
+        refuse_if_held(id, self.by_request.get(&id).map(|hold| &hold.holder))
     }
 
     /// Sets the state and the holder in `info`, if the request is held.
     pub fn describe(&self, info: &mut RequestInfo) {
-        if let Some(hold) = self.by_request.get(&info.id) {
-            (info.state, info.holder) = (RequestState::Held, Some(hold.holder.to_string()));
+        if let Some(holder) = self.holder(info.id) {
+            (info.state, info.holder) = (RequestState::Held, Some(holder.to_string()));
         }
     }
+}
+
+fn refuse_if_held(id: RequestId, holder: Option<&Holder>) -> Result<(), Error> {
+    holder.map_or(Ok(()), |holder| {
+        Err(ErrorKind::Held.because(format!("request {id} is held by {holder}")))
+    })
 }

@@ -1,20 +1,14 @@
 //! What is left to recovery or to the operator.
 
-use std::collections::BTreeMap;
-
 use multitrans_protocol::ErrorKind;
-use multitrans_queue_protocol::{InDoubt, InDoubtKind, Settlement, XaCode, Xid};
+use multitrans_queue_protocol::{InDoubt, InDoubtKind, RequestState, Settlement, XaCode};
 use serde::{Deserialize, Serialize};
 
 use super::branch_state::Event;
-use super::{Effect, Engine, EngineResult, TransactionRecord, write_transaction_record};
+use super::{Engine, EngineResult, TransactionRecord, write_transaction_record};
 use crate::caller::Caller;
-use crate::catalog::millis;
-use crate::coordinator::Resolution;
+use crate::coordinator::{Damage, Finding, Name, Outcome, Part};
 use crate::store::StoreResult;
-
-const MIN_GAP_MS: u64 = 100;
-const GAP_AFTER_FAILURE_MS: u64 = 2000;
 
 /// Records that a resource acted against a decision. It is kept until the operator forgets it.
 #[derive(Serialize, Deserialize)]
@@ -23,115 +17,40 @@ pub struct DamageReport {
     what: String,
 }
 
-/// When a resource is scanned next.
-#[derive(Default)]
-pub struct Scan {
-    last_ms: u64,
-    /// The gap grows from scan to scan. One scan is not enough, since a dead process's prepare can
-    /// arrive after it.
-    gap_ms: u64,
-    running: bool,
-    /// Why the last scan failed.
-    failure: Option<String>,
-}
-
-impl Scan {
-    pub fn schedule_soon(&mut self) {
-        self.gap_ms = MIN_GAP_MS;
-    }
-
-    pub fn due(&self) -> Option<u64> {
-        (!self.running).then_some(self.last_ms + self.gap_ms)
+/// The ids of the durable requests that these transactions were for, as the end of a sentence.
+fn requests_of(transactions: &[String]) -> String {
+    let ids = transactions
+        .iter()
+        .filter_map(|name| Name::parse(name)?.request);
+    let ids = Vec::from_iter(ids.map(|request| request.id().to_string()));
+    match ids.len() {
+        0 => String::new(),
+        1 => format!(" (request {})", ids[0]),
+        _ => format!(" (requests {})", ids.join(", ")),
     }
 }
 
 impl Engine {
-    pub(super) fn scan_soon(&mut self, resource: &str) {
-        if let Some(scan) = self.scans.get_mut(resource) {
-            scan.schedule_soon();
-        }
+    /// See [`crate::coordinator::Coordinator::expected`].
+    pub fn expected(&self, resource: &str) -> [Vec<Part>; 2] {
+        self.coordinator.expected(resource)
     }
 
-    pub(super) fn scan_all_soon(&mut self) {
-        self.scans.values_mut().for_each(Scan::schedule_soon);
+    pub fn record(&mut self, resource: &str, finding: Finding) -> StoreResult<()> {
+        let (damage, writes) = self.coordinator.record(resource, finding, self.now());
+        self.write_for_coordinator(writes)?;
+        damage
+            .into_iter()
+            .try_for_each(|damage| self.record_damage(resource, damage))
     }
 
-    pub(super) fn start_scans(&mut self) {
-        let longest = millis(self.requests.catalog.queue.recovery_interval);
-        for (name, scan) in &mut self.scans {
-            if scan.due().is_some_and(|at| at <= self.requests.now) {
-                (scan.running, scan.gap_ms) = (true, (scan.gap_ms * 4).min(longest));
-                self.requests.effects.push(Effect::Scan(name.clone()));
-            }
-        }
-    }
-
-    pub fn scan_ended(&mut self, resource: &str, failure: Option<String>) {
-        let Some(scan) = self.scans.get_mut(resource) else {
-            return;
-        };
-        (scan.running, scan.last_ms) = (false, self.requests.now);
-        if let Some(reason) = &failure {
-            scan.gap_ms = scan.gap_ms.min(GAP_AFTER_FAILURE_MS);
-            if scan.failure != failure {
-                tracing::warn!(resource, ?reason, "recovery is held up, and keeps trying");
-            }
-        } else if scan.failure.is_some() {
-            tracing::info!(resource, "recovery has caught up");
-        }
-        scan.failure = failure;
-    }
-
-    pub fn awaited(&self, resource: &str, server: &str) -> Vec<(String, Option<u64>)> {
-        self.coordinator.awaited(resource, server)
-    }
-
-    /// Decides what to do with each listed branch. Resources can share a server, so each settles
-    /// only its own branches, and those of resources that are no longer configured.
-    pub fn resolutions(&mut self, resource: &str, listed: &[Xid]) -> Vec<Resolution> {
-        let known = self
-            .unknown_transactions
-            .remove(resource)
-            .unwrap_or_default();
-        let mut unknown_transactions = BTreeMap::new();
-        let resolutions = listed.iter().map(|xid| {
-            let (name, bqual) = (String::from_utf8_lossy(xid.gtrid()), String::from_utf8_lossy(xid.bqual()));
-            if bqual != resource && self.scans.contains_key(&*bqual) {
-                return Resolution::Leave;
-            }
-            let resolution = self.coordinator.resolution(xid);
-            if resolution == Resolution::AskOperator {
-                let since = known.get(&*name).copied().unwrap_or_else(|| {
-                    tracing::error!(resource, %xid, "a prepared branch is newer than the restored store; see `multitrans xa list`");
-                    self.requests.now
-                });
-                unknown_transactions.insert(name.into_owned(), since);
-            }
-            resolution
-        });
-        let resolutions = resolutions.collect();
-        self.unknown_transactions
-            .insert(resource.to_owned(), unknown_transactions);
-        resolutions
-    }
-
-    pub fn confirm(&mut self, resource: &str, transactions: &[String]) {
-        for name in transactions {
-            if self
-                .coordinator
-                .confirm(name, |committed| committed == resource)
-            {
-                self.erasable.push((name.clone(), self.requests.now));
-            }
-        }
-    }
-
-    pub fn record_damage(
+    /// The report is named after the first transaction.
+    fn record_damage(
         &mut self,
         resource: &str,
-        transaction: &str,
-        what: &str,
+        Damage { transactions, what }: Damage,
     ) -> StoreResult<()> {
+        let (transaction, what) = (&transactions[0], what + &requests_of(&transactions));
         tracing::error!(
             resource,
             transaction,
@@ -214,14 +133,24 @@ impl Engine {
                 damage_report.what.clone(),
             );
         }
-        for (resource, unknown_transactions) in &self.unknown_transactions {
-            for (name, since) in unknown_transactions {
-                add(
-                    name,
-                    "unknown",
-                    *since,
-                    format!("prepared in {resource} after the backup that this store came from"),
+        for (resource, branches) in &self.unknown {
+            for (name, branch) in branches {
+                let request =
+                    branch
+                        .request
+                        .as_ref()
+                        .map_or(String::new(), |info| match info.state {
+                            RequestState::Waiting => {
+                                format!("; request {} of {} is held", info.id, info.tp)
+                            }
+                            state => {
+                                format!("; request {} of {} is {state} by now", info.id, info.tp)
+                            }
+                        });
+                let detail = format!(
+                    "prepared in {resource}, and the store may have lost its decision{request}"
                 );
+                add(name, "unknown", branch.since_ms, detail);
             }
         }
         lines
@@ -236,24 +165,14 @@ impl Engine {
                     "is {state}; only a prepared branch can be committed, and only a settled one forgotten"
                 ));
             }
-        } else if self
-            .unknown_transactions
-            .values()
-            .any(|unknown_transactions| unknown_transactions.contains_key(name))
-        {
-            let resolution = match settlement {
-                Settlement::Commit => Resolution::Commit,
-                Settlement::Rollback => Resolution::Rollback,
+        } else if self.is_unknown(name) {
+            match settlement {
+                Settlement::Commit => self.settle_unknown(name, Outcome::Committed)?,
+                Settlement::Rollback => self.settle_unknown(name, Outcome::RolledBack)?,
                 Settlement::Forget => {
                     return refuse("is still prepared; commit it or roll it back");
                 }
-            };
-            self.coordinator
-                .set_operator_resolution(name.to_owned(), resolution);
-            self.unknown_transactions
-                .values_mut()
-                .for_each(|unknown_transactions| _ = unknown_transactions.remove(name));
-            self.scan_all_soon();
+            }
         } else if self.damage_reports.contains_key(name) {
             if settlement != Settlement::Forget {
                 return refuse("is over; repair the data, and then forget it");
@@ -269,8 +188,8 @@ impl Engine {
                 Settlement::Commit => self.scan_all_soon(),
                 Settlement::Rollback => return refuse("has committed, and can't be rolled back"),
                 Settlement::Forget => {
-                    self.coordinator.confirm(name, |_| true);
-                    self.requests.store.set_transaction_record(name, None)?;
+                    self.coordinator.stop_awaiting(name, |_| true);
+                    self.flush_coordinator()?;
                 }
             }
         } else {

@@ -8,6 +8,8 @@
 mod branch_state;
 mod branches;
 mod change;
+mod clock;
+mod conflicts;
 mod consumers;
 mod deliveries;
 mod events;
@@ -15,12 +17,14 @@ mod holds;
 mod in_doubt;
 mod operations;
 mod requests;
+mod scans;
 mod staging;
 mod status;
 mod subqueues;
 #[cfg(test)]
 mod tests;
 mod transactions;
+mod unknown;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -30,21 +34,25 @@ use multitrans_queue_protocol::{Contents, RequestId};
 use serde::{Deserialize, Serialize};
 
 use self::branches::Branch;
+pub use self::clock::CLOCK_TOLERANCE_MS;
+use self::conflicts::Conflicted;
 use self::consumers::Checkout;
 use self::deliveries::Delivery;
 pub use self::deliveries::{DeliveryJob, DeliveryOutcome};
-use self::in_doubt::{DamageReport, Scan};
+use self::in_doubt::DamageReport;
 pub use self::operations::{BulkAction, not_found};
 use self::requests::Requests;
 pub use self::requests::Waiter;
+use self::scans::Scan;
 use self::transactions::Transaction;
+use self::unknown::UnknownBranch;
 use crate::catalog::QueueCatalog;
-use crate::coordinator::{Coordinator, Decision};
+use crate::coordinator::{self, Coordinator, DecisionOfFormat1};
 use crate::store::{Sharing, Snapshot, Store, StoreError, StoreResult};
 
-/// How long the erasure of a finished commit record waits for another write whose sync it can
-/// share.
-const ERASE_DELAY_MS: u64 = 1000;
+/// Finished transactions become outcomes in batches, which are at most this old and this large.
+const FLUSH_DELAY_MS: u64 = 1000;
+const FLUSH_BATCH: usize = 512;
 
 /// The longest time between two checks of a shared store for other hosts' changes.
 const POLL_MS: u64 = 100;
@@ -84,13 +92,14 @@ pub enum Effect {
 
 /// What the store keeps about a transaction, in its `records` table.
 #[derive(Serialize, Deserialize)]
-enum TransactionRecord<D = Decision, B = Branch, I = DamageReport> {
-    Decision(D),
+enum TransactionRecord<B = Branch, I = DamageReport> {
+    DecisionOfFormat1(DecisionOfFormat1),
     Branch(B),
     DamageReport(I),
+    Coordinator(coordinator::Record),
 }
 
-type TransactionRecordRef<'a> = TransactionRecord<&'a Decision, &'a Branch, &'a DamageReport>;
+type TransactionRecordRef<'a> = TransactionRecord<&'a Branch, &'a DamageReport>;
 
 fn write_transaction_record(
     store: &mut dyn Store,
@@ -106,27 +115,29 @@ pub struct Engine {
     requests: Requests,
     /// The deliveries under way, by the token that each conversation carries.
     deliveries: HashMap<u128, Delivery>,
+    conflicted: Vec<Conflicted>,
     delivering: bool,
     checkouts: HashMap<RequestId, Checkout>,
     waiting_consumers: HashMap<QueueSessionId, (String, Waiter)>,
 
     coordinator: Coordinator,
     transactions: HashMap<QueueSessionId, Transaction>,
-    /// Commit records that can be erased, and since when.
-    erasable: Vec<(String, u64)>,
+    /// When the coordinator is flushed next, if it has anything to write.
+    flush_ms: Option<u64>,
     scans: BTreeMap<String, Scan>,
     damage_reports: BTreeMap<String, DamageReport>,
     /// For each resource, the transactions there that only the operator can settle.
-    unknown_transactions: BTreeMap<String, BTreeMap<String, u64>>,
+    unknown: BTreeMap<String, BTreeMap<String, UnknownBranch>>,
 
     /// The XA branches, by the text of their XIDs.
     branches: BTreeMap<String, Branch>,
     active_branches: HashMap<QueueSessionId, String>,
     is_shared: bool,
+    opened_ms: u64,
 }
 
 impl Engine {
-    /// `now` is the time of day. [`Engine::now`] may start later, if the clock was set back.
+    /// `now` is the time of day.
     pub fn open(
         mut store: Box<dyn Store>,
         catalog: Arc<QueueCatalog>,
@@ -134,15 +145,11 @@ impl Engine {
     ) -> StoreResult<Self> {
         let inventory = store.inventory()?;
         let is_shared = store.sharing().is_some();
-        let requests = Requests::new(
-            store,
-            &inventory,
-            catalog.clone(),
-            now.max(inventory.newest_ms),
-        );
+        let requests = Requests::new(store, &inventory, catalog.clone(), now);
         let mut engine = Self {
             requests,
             deliveries: HashMap::new(),
+            conflicted: Vec::new(),
             delivering: true,
             checkouts: HashMap::new(),
             waiting_consumers: HashMap::new(),
@@ -152,15 +159,19 @@ impl Engine {
                 inventory.complete_runs,
             ),
             transactions: HashMap::new(),
-            erasable: Vec::new(),
+            flush_ms: None,
             scans: BTreeMap::new(),
             damage_reports: BTreeMap::new(),
-            unknown_transactions: BTreeMap::new(),
+            unknown: BTreeMap::new(),
             branches: BTreeMap::new(),
             active_branches: HashMap::new(),
             is_shared,
+            opened_ms: now,
         };
         engine.apply_events(inventory.events)?;
+        if inventory.newest_ms > now + CLOCK_TOLERANCE_MS {
+            engine.requests.make_all_due()?;
+        }
         engine.configure(catalog);
         Ok(engine)
     }
@@ -208,9 +219,10 @@ impl Engine {
         self.start_deliveries()?;
         self.wake_consumers();
         self.start_scans();
-        if self.has_changes() || self.next_erase().is_some_and(|at| at <= self.now()) {
-            for (name, _) in self.erasable.drain(..) {
-                self.requests.store.set_transaction_record(&name, None)?;
+        if self.coordinator.finished() > 0 {
+            let at = *self.flush_ms.get_or_insert(self.now() + FLUSH_DELAY_MS);
+            if at <= self.now() || self.coordinator.finished() >= FLUSH_BATCH {
+                self.flush_coordinator()?;
             }
         }
         self.requests.store.commit()?;
@@ -227,7 +239,7 @@ impl Engine {
         let single = [
             self.requests.subqueues.next_due(self.now()),
             self.requests.next_expiry(),
-            self.next_erase(),
+            self.flush_ms,
         ];
         (single.into_iter().flatten())
             .chain(
@@ -237,6 +249,7 @@ impl Engine {
             )
             .chain(self.branches.values().filter_map(|branch| branch.deadline))
             .chain(self.checkouts.values().map(|checkout| checkout.deadline))
+            .chain((self.conflicted.iter().map(|it| it.retry_ms)).filter(|_| self.delivering))
             .chain(self.scans.values().filter_map(Scan::due))
             .min()
     }
@@ -259,9 +272,24 @@ impl Engine {
         Ok(self.end_checkouts(|checkout| checkout.session == session, "the consumer left")?)
     }
 
-    fn next_erase(&self) -> Option<u64> {
-        self.erasable
-            .first()
-            .map(|(_, since)| since + ERASE_DELAY_MS)
+    fn flush_coordinator(&mut self) -> StoreResult<()> {
+        self.flush_ms = None;
+        let writes = self.coordinator.flush(self.now());
+        self.write_for_coordinator(writes)
+    }
+
+    fn write_for_coordinator(
+        &mut self,
+        writes: impl IntoIterator<Item = coordinator::Write>,
+    ) -> StoreResult<()> {
+        let store = &mut *self.requests.store;
+        writes
+            .into_iter()
+            .try_for_each(|(name, record)| match record {
+                Some(record) => {
+                    write_transaction_record(store, &name, TransactionRecord::Coordinator(record))
+                }
+                None => store.set_transaction_record(&name, None),
+            })
     }
 }

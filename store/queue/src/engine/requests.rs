@@ -37,6 +37,9 @@ pub struct Requests {
     waiters: HashMap<RequestId, Vec<(QueueSessionId, Waiter)>>,
     /// A lower bound on the time at which the oldest request that can expire ended.
     oldest_end: Option<u64>,
+    /// When the store was opened or the clock was last set, and how much time seemed to pass just
+    /// before that. The clock may be wrong, so that time ages no result.
+    gap: (u64, u64),
 }
 
 /// Whether a user's requests may be delivered. A reply's size is not known at the put, so they wait
@@ -73,6 +76,7 @@ impl Requests {
                 .collect(),
             waiters: HashMap::new(),
             oldest_end: Some(0),
+            gap: (now, now.saturating_sub(inventory.newest_ms)),
         }
     }
 
@@ -203,6 +207,16 @@ impl Requests {
         self.free_as_stored(id)
     }
 
+    /// Replaces the holds of transactions in doubt.
+    pub fn set_in_doubt(&mut self, holders: HashMap<RequestId, Holder>) -> StoreResult<()> {
+        for (id, _) in std::mem::replace(&mut self.holds.in_doubt, holders) {
+            if !self.holds.contains(id) {
+                self.free_as_stored(id)?;
+            }
+        }
+        Ok(())
+    }
+
     /// Deletes a free request.
     pub fn remove(&mut self, id: RequestId) -> StoreResult<()> {
         if let Some((uid, footprint)) = self.store.remove(id)? {
@@ -285,9 +299,9 @@ impl Requests {
         if self.next_expiry().is_none_or(|at| at > self.now) {
             return Ok(());
         }
-        let cut_off = self
-            .now
-            .saturating_sub(millis(self.catalog.queue.keep_results));
+        let (keep, (since, gap)) = (millis(self.catalog.queue.keep_results), self.gap);
+        let cut_off = self.now.saturating_sub(keep);
+        let cut_off = cut_off.saturating_sub(if cut_off < since { gap } else { 0 });
         let ended = self.store.ended(EXPIRY_BATCH)?;
         self.oldest_end = ended.get(EXPIRY_BATCH - 1).map(|(at, _)| *at);
         for (at, id) in ended.into_iter().rev() {
@@ -301,7 +315,13 @@ impl Requests {
     }
 
     pub fn next_expiry(&self) -> Option<u64> {
-        self.oldest_end
-            .map(|at| at + millis(self.catalog.queue.keep_results) + EXPIRY_GAP_MS)
+        let (at, (since, gap)) = (self.oldest_end?, self.gap);
+        let at = (at + gap).min(at.max(since));
+        Some(at + millis(self.catalog.queue.keep_results) + EXPIRY_GAP_MS)
+    }
+
+    pub fn clock_was_set(&mut self, step: i64) {
+        self.gap = (self.now, self.gap.1.saturating_add_signed(step));
+        self.oldest_end = Some(0);
     }
 }

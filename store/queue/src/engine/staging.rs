@@ -143,10 +143,16 @@ impl Requests {
 
     /// Commits or discards `work`, and frees all that it held.
     pub fn end_work(&mut self, work: Work, commit: bool) -> StoreResult<()> {
-        for (id, change) in work.changes {
+        for (id, mut change) in work.changes {
             self.unstage(&change);
             if commit {
+                if change.replaces == 0 {
+                    // The clock may have been set back since the put.
+                    change.after.info.due_ms = change.after.info.due_ms.min(self.now);
+                }
                 self.apply(change)?
+            } else if change.is_answer() {
+                self.fail_taken(id, "the consumer's transaction was rolled back")?
             } else {
                 self.release(id)?
             }

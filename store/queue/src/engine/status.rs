@@ -31,6 +31,31 @@ impl Engine {
         Ok(QueueStatus {
             backlogs: backlogs.collect(),
             in_doubt: Vec::from_iter(in_doubt.map(|line| (line.state, age(line.since_ms)))),
+            resources: Vec::from_iter(
+                self.scans
+                    .iter()
+                    .map(|(name, scan)| (name.clone(), scan.failure.is_none())),
+            ),
         })
+    }
+
+    /// What `multitrans status` is to warn of.
+    pub fn warning(&self) -> Option<String> {
+        let held_up = self.scans.iter().filter_map(|(name, scan)| {
+            let failure = scan.failure.as_ref()?;
+            Some(match scan.is_reached {
+                true => format!("recovery is held up at the resource {name} ({failure})"),
+                false => format!("recovery can't reach the resource {name}, so no transaction may use it ({failure})"),
+            })
+        });
+        let is_harmed =
+            !self.damage_reports.is_empty() || self.unknown.values().any(|it| !it.is_empty());
+        let harmed = is_harmed.then(|| {
+            "a transaction is damaged or unknown, as `multitrans xa list` shows".to_owned()
+        });
+        harmed
+            .into_iter()
+            .chain(held_up)
+            .reduce(|all, next| format!("{all}; {next}"))
     }
 }

@@ -55,6 +55,18 @@ impl Subqueues {
         self.subqueue(tp, uid).cached_up_to = Some((0, 0));
     }
 
+    /// Drops all that is cached, and ends all pauses. Call it when due times have changed.
+    pub fn reload(&mut self) {
+        for subqueue in self
+            .tps
+            .values_mut()
+            .flat_map(|tp| tp.subqueues.values_mut())
+        {
+            subqueue.cached.clear();
+            (subqueue.cached_up_to, subqueue.paused_until) = (Some((0, 0)), 0);
+        }
+    }
+
     /// Call it when a stored request has become free and waiting.
     pub fn offer(&mut self, info: &RequestInfo) {
         let (subqueue, position) = (

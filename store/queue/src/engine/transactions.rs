@@ -5,14 +5,14 @@ use std::sync::Arc;
 
 use multitrans_profiles::Profile;
 use multitrans_protocol::{Error, ErrorKind};
-use multitrans_queue_protocol::commit::CommitReport;
+use multitrans_queue_protocol::commit::{Cause, CommitReport};
 use multitrans_queue_protocol::{Answer, PreparedBranch};
 
 use super::change::Work;
+use super::deliveries::withdrawn;
 use super::staging::Unit;
-use super::{Engine, EngineResult, QueueSessionId, TransactionRecord, write_transaction_record};
+use super::{Engine, EngineResult, QueueSessionId};
 use crate::catalog::millis;
-use crate::coordinator::Decision;
 use crate::store::{Holder, StoreResult};
 
 /// The longest name that a resource may give its server, in bytes.
@@ -69,7 +69,16 @@ impl Engine {
         } else {
             self.join_delivery(tag)?
         };
-        let (name, timeout) = (self.coordinator.begin(), profile.transactions.timeout);
+        let request_tag = request.and_then(|_| self.deliveries[&tag].tag);
+        let name = (self.coordinator).begin(self.requests.store.commits(), request_tag);
+        let (resources, timeout) = (
+            profile.transactions.resources.keys(),
+            profile.transactions.timeout,
+        );
+        let unreached = resources
+            .filter(|name| self.is_unreached(name))
+            .cloned()
+            .collect();
         let transaction = Transaction {
             holder: format!("transaction {name} of {}", profile.name).into(),
             name: name.clone(),
@@ -84,7 +93,16 @@ impl Engine {
             transaction: name,
             request,
             timeout,
+            unreached,
         })
+    }
+
+    /// Fails if the session's transaction can no longer consume the request that it began with.
+    pub(super) fn require_delivery(&mut self, session: QueueSessionId) -> EngineResult<()> {
+        match open(&mut self.transactions, session)?.delivery {
+            Some(token) if !self.deliveries.contains_key(&token) => Err(withdrawn().into()),
+            _ => Ok(()),
+        }
     }
 
     /// Consumes the request, makes the puts and records the commit, all in one store transaction.
@@ -104,29 +122,18 @@ impl Engine {
                 .because("the transaction has a resource that its profile does not name")
                 .into());
         }
-        if let Some(token) = transaction.delivery {
+        // A TP that has only read so far may yet do the request's work in its next transaction.
+        let has_effect =
+            !prepared.is_empty() || !transaction.work.changes.is_empty() || reply.is_some();
+        if let Some(token) = transaction.delivery.filter(|_| has_effect) {
             self.consume_delivery(token, reply)?;
         }
         let transaction = open(&mut self.transactions, session)?;
         transaction.decided = true;
         self.requests
             .end_work(std::mem::take(&mut transaction.work), true)?;
-        if !prepared.is_empty() {
-            let decision = Decision {
-                at_ms: self.requests.now,
-                branches: prepared,
-            };
-            let decision = self
-                .coordinator
-                .decide(&transaction.name, decision)
-                .expect("it is in flight while it is open");
-            write_transaction_record(
-                &mut *self.requests.store,
-                &transaction.name,
-                TransactionRecord::Decision(decision),
-            )?;
-        }
-        Ok(())
+        let writes = (self.coordinator).decide(&transaction.name, prepared, self.requests.now);
+        Ok(self.write_for_coordinator(writes.expect("it is in flight while it is open"))?)
     }
 
     /// Ends the transaction as the TP's report says.
@@ -138,21 +145,10 @@ impl Engine {
         let Some(transaction) = self.transactions.remove(&session) else {
             return Ok(());
         };
-        for resource in transaction.profile.transactions.resources.keys() {
-            if transaction.decided && report.vanished.contains(resource) {
-                self.record_damage(
-                    resource,
-                    &transaction.name,
-                    "no longer knew the branch that it had just prepared",
-                )?;
-            }
-        }
-        let reason = report
-            .error
-            .as_ref()
-            .map_or("the TP backed out", |error| error.detail());
-        let committed = |resource: &str| !report.unsettled.iter().any(|name| name == resource);
-        Ok(self.end_transaction(transaction, committed, reason, report.outage)?)
+        let writes = self.coordinator.finish(&transaction.name, report);
+        self.write_for_coordinator(writes)?;
+        let reason = (report.error.as_ref()).map_or("the TP backed out", |error| error.detail());
+        Ok(self.end_transaction(transaction, reason, report.cause)?)
     }
 
     pub(super) fn time_out_transactions(&mut self) -> StoreResult<()> {
@@ -181,22 +177,19 @@ impl Engine {
             .resources
             .keys()
             .for_each(|resource| self.scan_soon(resource));
-        self.end_transaction(transaction, |_| false, reason, false)
+        self.coordinator.end(&transaction.name, |_| false);
+        self.end_transaction(transaction, reason, Cause::Request)
     }
 
+    /// `reason` and `cause` matter only if the transaction was not decided.
     fn end_transaction(
         &mut self,
         transaction: Transaction,
-        committed: impl Fn(&str) -> bool,
         reason: &str,
-        outage: bool,
+        cause: Cause,
     ) -> StoreResult<()> {
-        if self.coordinator.end(&transaction.name, committed) {
-            self.erasable.push((transaction.name, self.requests.now));
-        }
         self.requests.end_work(transaction.work, false)?;
-        transaction
-            .delivery
-            .map_or(Ok(()), |token| self.leave_delivery(token, reason, outage))
+        let failure = (!transaction.decided).then(|| (reason.to_owned(), cause));
+        (transaction.delivery).map_or(Ok(()), |token| self.leave_delivery(token, failure))
     }
 }

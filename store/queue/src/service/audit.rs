@@ -56,6 +56,7 @@ impl Attempt {
             Command::Xa(_) | Command::InDoubt => Self::Other("xa"),
             Command::Resources
             | Command::Begin { .. }
+            | Command::AwaitRecovery(_)
             | Command::Decide { .. }
             | Command::Finish(_) => Self::Other("transaction"),
         }

@@ -166,6 +166,7 @@ impl QueueSession {
                 let begin = move |engine: &mut Engine| engine.begin(session, profile, tag);
                 engine.call_until(ReplyWhen::Applied, begin).await
             }
+            Command::AwaitRecovery(resource) => self.await_recovery(resource).await,
             Command::Decide { prepared, reply } => {
                 check_size(reply.as_deref().unwrap_or_default())?;
                 engine
@@ -359,6 +360,19 @@ impl QueueSession {
             "changed durable requests"
         );
         Ok(Answer::Count(total))
+    }
+
+    async fn await_recovery(&self, resource: String) -> Answered {
+        self.profile()?;
+        let ((sender, scanned), session, name) = (oneshot::channel(), self.id, resource.clone());
+        let waiter: Waiter = Box::new(move |_| _ = sender.send(()));
+        self.engine.tell(move |engine| {
+            engine.await_scan(session, &name, waiter);
+            Ok(())
+        });
+        let _ = timeout(MAX_WAIT, scanned).await;
+        let admit = move |engine: &mut Engine| engine.admit_resource(session, &resource);
+        self.engine.call(admit).await.map(done)
     }
 
     async fn resources(&self) -> Answered {

@@ -1,13 +1,13 @@
 //! Runs calls on the engine one at a time, and syncs once for all that arrived together.
 
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use multitrans_protocol::{Error, ErrorKind};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::catalog::{QueueCatalog, millis};
-use crate::engine::{Effect, Engine, EngineError, EngineResult};
+use crate::engine::{CLOCK_TOLERANCE_MS, Effect, Engine, EngineError, EngineResult};
 use crate::store::{Location, StoreError, StoreResult};
 
 /// At most this many calls share one sync.
@@ -20,7 +20,7 @@ type Call = Box<dyn FnOnce(&mut GroupCommit) + Send>;
 /// A result that waits to hear whether its group has reached the disk.
 type Unsynced = Box<dyn FnOnce(Result<(), Error>) + Send>;
 
-/// Is told why the queue has stopped, and `None` when it works again.
+/// Is told what is wrong with the queue or recovery, and `None` when nothing is any more.
 pub type ProblemReporter = Box<dyn Fn(Option<&str>) + Send>;
 
 /// When a call's result is passed on.
@@ -53,10 +53,27 @@ pub struct GroupCommit {
     has_advanced: bool,
 }
 
-/// The engine's time is the time of day at its start, and then never jumps.
 struct Running {
     engine: Engine,
+    /// The engine's time at one instant.
     origin: (Instant, u64),
+    /// The engine's warning, as it was last reported.
+    warning: Option<String>,
+}
+
+impl Running {
+    fn advance(&mut self) -> StoreResult<()> {
+        let now = || self.origin.1 + millis(self.origin.0.elapsed());
+        self.engine.advance(now())?;
+        // The wait for another host's commit may have been long, so the time is read anew.
+        let (now, time_of_day) = (now(), self.engine.time_of_day());
+        if now.abs_diff(time_of_day) > CLOCK_TOLERANCE_MS {
+            self.origin = (Instant::now(), time_of_day);
+            self.engine.advance(now)?;
+            self.engine.set_clock(time_of_day)?;
+        }
+        Ok(())
+    }
 }
 
 impl EngineHandle {
@@ -183,7 +200,7 @@ impl GroupCommit {
     }
 
     fn next_alarm(&self) -> Option<Instant> {
-        let Some(Running { engine, origin }) = &self.running else {
+        let Some(Running { engine, origin, .. }) = &self.running else {
             return self.stopped.as_ref()?.1;
         };
         Some(origin.0 + Duration::from_millis(engine.next_deadline()?.saturating_sub(origin.1)))
@@ -221,27 +238,32 @@ impl GroupCommit {
     }
 
     fn commit(&mut self) -> StoreResult<Vec<Effect>> {
-        let Some(Running { engine, origin }) = &mut self.running else {
+        let Some(running) = &mut self.running else {
             return Ok(Vec::new());
         };
         if self.draining {
-            engine.stop_delivering();
+            running.engine.stop_delivering();
         }
         // A shared store can be committed only in our turn, and this group may not have taken one.
         if !std::mem::take(&mut self.has_advanced) {
-            engine.advance(origin.1 + millis(origin.0.elapsed()))?;
+            running.advance()?;
         }
-        engine.commit()
+        let warning = running.engine.warning();
+        if warning != running.warning {
+            (self.report_problem)(warning.as_deref());
+            running.warning = warning;
+        }
+        running.engine.commit()
     }
 
     fn apply<T>(&mut self, call: impl FnOnce(&mut Engine) -> EngineResult<T>) -> Result<T, Error> {
         self.has_advanced = true;
-        let Running { engine, origin } = self.open()?;
-        if let Err(error) = engine.advance(origin.1 + millis(origin.0.elapsed())) {
+        let running = self.open()?;
+        if let Err(error) = running.advance() {
             self.stop(&error);
             return Err(ErrorKind::TryLater.because(error));
         }
-        call(engine).map_err(|error| match error {
+        call(&mut running.engine).map_err(|error| match error {
             EngineError::Refused(refusal) => refusal,
             EngineError::Store(error) => self.stop(&error),
         })
@@ -251,22 +273,21 @@ impl GroupCommit {
         let is_due =
             |(_, retry): &(String, Option<Instant>)| retry.is_some_and(|at| at <= Instant::now());
         if self.running.is_none() && self.stopped.as_ref().is_none_or(is_due) {
-            let now = millis(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
-            let started = Instant::now();
             let catalog = self.catalog.lock().expect("a panic ends the store").clone();
-            match self
-                .location
-                .open()
-                .and_then(|store| Engine::open(store, catalog, now))
-            {
-                Ok(engine) => {
+            let opened = self.location.open().and_then(|store| {
+                let origin = (Instant::now(), store.time_of_day());
+                Ok((Engine::open(store, catalog, origin.1)?, origin))
+            });
+            match opened {
+                Ok((engine, origin)) => {
                     if self.stopped.take().is_some() {
                         tracing::info!("the queue's store is back");
                         (self.report_problem)(None);
                     }
                     self.running = Some(Running {
-                        origin: (started, engine.now()),
                         engine,
+                        origin,
+                        warning: None,
                     });
                 }
                 Err(error) => drop(self.stop(&error)),

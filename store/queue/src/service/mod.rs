@@ -55,8 +55,8 @@ pub struct Service {
 }
 
 impl Service {
-    /// Starts the threads. It knows no TP until [`Self::configure`]. `report_problem` is told why
-    /// the queue has stopped, and `None` when it works again.
+    /// Starts the threads. It knows no TP until [`Self::configure`]. `report_problem` is told what
+    /// is wrong with the queue or recovery, and `None` when nothing is any more.
     pub fn start(
         scheduler: Scheduler,
         state_dir: &Path,

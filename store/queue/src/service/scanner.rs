@@ -10,9 +10,10 @@ use multitrans_queue_protocol::recovery::{RecoveryAnswer, RecoveryCall};
 use multitrans_queue_protocol::{Fault, FaultKind, MAX_FRAME, Xid};
 
 use super::shared::Shared;
-use crate::coordinator::Resolution;
-use crate::engine::{Engine, EngineResult};
+use crate::coordinator::{Finding, Part, Resolution};
+use crate::engine::Engine;
 use crate::recovery::{self, Log};
+use crate::store::StoreResult;
 
 /// How long a resource may take over one call.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(30);
@@ -40,7 +41,7 @@ fn try_scan(shared: &Shared, name: &str) -> Result<(), Fault> {
             .map_err(|error| failed("the helper ended or hung", error))
             .flatten()
     };
-    recovery::pass(name, ask, &mut EngineLog(shared))
+    recovery::pass(name, ask, &mut EngineLog(shared, name))
 }
 
 struct Helper {
@@ -74,50 +75,32 @@ impl Drop for Helper {
     }
 }
 
-struct EngineLog<'a>(&'a Shared);
+/// The engine, as the log of one resource's recovery.
+struct EngineLog<'a>(&'a Shared, &'a str);
 
 impl EngineLog<'_> {
     fn call<T: Send + 'static>(
         &self,
-        call: impl FnOnce(&mut Engine) -> EngineResult<T> + Send + 'static,
+        call: impl FnOnce(&mut Engine, &str) -> StoreResult<T> + Send + 'static,
     ) -> Result<T, Fault> {
-        self.0
-            .engine
-            .call_blocking(call)
+        let resource = self.1.to_owned();
+        (self.0.engine)
+            .call_blocking(move |engine| Ok(call(engine, &resource)?))
             .map_err(|error| FaultKind::Other.because(error.detail()))
     }
 }
 
 impl Log for EngineLog<'_> {
-    fn awaited(
-        &mut self,
-        resource: &str,
-        server: &str,
-    ) -> Result<Vec<(String, Option<u64>)>, Fault> {
-        let [resource, server] = [resource, server].map(str::to_owned);
-        self.call(move |engine| Ok(engine.awaited(&resource, &server)))
+    fn expected(&mut self) -> Result<[Vec<Part>; 2], Fault> {
+        self.call(|engine, resource| Ok(engine.expected(resource)))
     }
 
-    fn resolutions(&mut self, resource: &str, listed: &[Xid]) -> Result<Vec<Resolution>, Fault> {
-        let (resource, listed) = (resource.to_owned(), listed.to_vec());
-        self.call(move |engine| Ok(engine.resolutions(&resource, &listed)))
+    fn resolutions(&mut self, listed: &[Xid]) -> Result<Vec<Resolution>, Fault> {
+        let listed = listed.to_vec();
+        self.call(move |engine, resource| engine.resolutions(resource, &listed))
     }
 
-    fn confirm(&mut self, resource: &str, transactions: &[String]) -> Result<(), Fault> {
-        let (resource, transactions) = (resource.to_owned(), transactions.to_vec());
-        self.call(move |engine| {
-            engine.confirm(&resource, &transactions);
-            Ok(())
-        })
-    }
-
-    fn record_damage(
-        &mut self,
-        resource: &str,
-        transaction: &str,
-        what: &str,
-    ) -> Result<(), Fault> {
-        let [resource, transaction, what] = [resource, transaction, what].map(str::to_owned);
-        self.call(move |engine| Ok(engine.record_damage(&resource, &transaction, &what)?))
+    fn record(&mut self, finding: Finding) -> Result<(), Fault> {
+        self.call(move |engine, resource| engine.record(resource, finding))
     }
 }

@@ -6,8 +6,9 @@
 
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, FileExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::time::UNIX_EPOCH;
 
 use super::{StoreError, StoreResult};
 
@@ -30,6 +31,12 @@ fn marker_of(directory: &Path) -> PathBuf {
     directory.with_extension("last-run")
 }
 
+/// What no tool can carry over to a copy of a file. Some file systems keep no time of birth.
+fn identity(file: &fs::Metadata) -> String {
+    let born = (file.created().ok()).and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+    format!("{}.{}", file.ino(), born.unwrap_or_default().as_nanos())
+}
+
 /// Whether a store of this kind has been in use under `state_dir`.
 pub fn was_used(state_dir: &Path, kind: &str) -> bool {
     let directory = state_dir.join(kind);
@@ -45,6 +52,8 @@ pub struct Files {
     pub last_run: Option<String>,
     /// The store has had at least this many commits.
     pub last_commit: i64,
+    /// The marker is not the file that was written, so the whole state directory may be a backup.
+    pub is_copy: bool,
     marker: Option<File>,
     /// The directory, locked against a second scheduler.
     lock: File,
@@ -81,8 +90,14 @@ impl Files {
                 .as_ref()
                 .map(|text| text.split_whitespace().nth(at).unwrap_or_default())
         };
+        // The marker of format 1 does not name its file.
+        let is_copy = match word(2).filter(|written| !written.is_empty()) {
+            Some(written) => written != identity(&fs::metadata(marker_of(&directory))?),
+            None => false,
+        };
         Ok(Self {
             directory,
+            is_copy,
             last_commit: word(0).and_then(|count| count.parse().ok()).unwrap_or(0),
             last_run: word(1).map(|run| run.escape_default().to_string()),
             marker: None,
@@ -102,7 +117,8 @@ impl Files {
     pub fn write_marker(&mut self, run: &str, commit: i64) -> StoreResult<()> {
         self.lock.sync_all()?;
         let mut file = tempfile::NamedTempFile::new_in(self.state_dir())?;
-        writeln!(file, "{commit:020} {run}")?;
+        let identity = identity(&file.as_file().metadata()?);
+        writeln!(file, "{commit:020} {run} {identity}")?;
         file.as_file().sync_all()?;
         let marker = file.persist(marker_of(&self.directory));
         (self.marker, self.last_commit) = (Some(marker.map_err(|failure| failure.error)?), commit);

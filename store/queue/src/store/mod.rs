@@ -18,8 +18,8 @@ pub use self::postgres::Login;
 pub use self::shared::{ChangeEvent, Hold, Holder, Key, Sharing};
 
 /// The format version, which covers the schemas and the encoding of transaction records and change
-/// events.
-const FORMAT: i64 = 1;
+/// events. Both stores migrate from every earlier one.
+const FORMAT: i64 = 2;
 /// How many rows one page of a listing looks at.
 const PAGE_ROWS: i64 = 2000;
 /// What a request costs its owner beside its data and reply, in bytes.
@@ -86,11 +86,11 @@ pub struct Inventory {
     pub store_ids: Vec<String>,
     /// A random name for this opening of the store, which is called a run.
     pub run: String,
-    /// The runs of which the store has every decision.
-    pub complete_runs: Vec<String>,
+    /// The runs of which the store has every decision, each with [`Store::commits`] at its end.
+    pub complete_runs: Vec<(String, u64)>,
     /// Each TP and uid that has a request waiting.
     pub subqueues: Vec<(String, u32)>,
-    /// When the newest waiting request was put.
+    /// When a waiting request was last put, or a request that can expire last ended.
     pub newest_ms: u64,
     /// The footprints of each uid, added up.
     pub usage: Vec<(u32, u64)>,
@@ -122,6 +122,12 @@ pub trait Store: Send {
 
     /// Returns `None` unless other hosts can use the store too.
     fn sharing(&mut self) -> Option<&mut dyn Sharing>;
+
+    /// How many commits the store has made in all, or 0 if it notices a restore without that.
+    fn commits(&self) -> u64;
+
+    /// Milliseconds since the Unix epoch, by the clock that all of the store's hosts go by.
+    fn time_of_day(&self) -> u64;
 
     /// Returns the first of `count` ids that were never given out.
     fn reserve_ids(&mut self, count: u64) -> StoreResult<RequestId>;
@@ -215,10 +221,15 @@ fn random_name() -> String {
     format!("{:016x}", u64::from_ne_bytes(crate::random()))
 }
 
+/// It is short, since it is part of each transaction's name.
+fn new_run() -> String {
+    crate::coordinator::base_36(u64::from_ne_bytes(crate::random()))
+}
+
 fn check_format(store: impl std::fmt::Display, format: i64) -> StoreResult<()> {
-    if format != FORMAT {
+    if !(1..=FORMAT).contains(&format) {
         return Err(StoreError::Damaged(format!(
-            "{store} has format {format}, and this version of multitrans reads format {FORMAT}"
+            "{store} has format {format}, and this version of multitrans reads formats up to {FORMAT}"
         )));
     }
     Ok(())

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use multitrans_queue_protocol::{Contents, Filter, Owner, RequestId, RequestInfo, RequestState};
 use rusqlite::config::DbConfig;
@@ -16,9 +17,10 @@ use twox_hash::XxHash64;
 use super::files::{EMBEDDED, Files, shown};
 use super::{
     COUNTS, ChangeEvent, Count, FORMAT, Inventory, PAGE_ROWS, Position, Record, Sharing, Snapshot,
-    Store, StoreError, StoreResult, check_format, ids_after_loss, random_name, select_info,
-    state_named,
+    Store, StoreError, StoreResult, check_format, ids_after_loss, new_run, random_name,
+    select_info, state_named,
 };
+use crate::catalog::millis;
 
 pub struct SqliteStore {
     // The connection comes first, so that it is closed before the files are unlocked.
@@ -61,7 +63,7 @@ impl SqliteStore {
             connection: connect(&database)?,
             files,
             database,
-            run: random_name(),
+            run: new_run(),
             last_commit: 0,
             wrote: false,
             removed: false,
@@ -126,14 +128,21 @@ impl SqliteStore {
 
     fn begin_run(&mut self) -> StoreResult<()> {
         self.connection.execute_batch("BEGIN IMMEDIATE")?;
-        if self.value::<i64>("PRAGMA user_version")? == 0 {
-            self.connection.execute_batch(include_str!("sqlite.sql"))?;
+        let format: i64 = self.value("PRAGMA user_version")?;
+        if format < FORMAT {
             self.connection
                 .pragma_update(None, "user_version", FORMAT)?;
+        }
+        if format == 1 {
+            self.connection
+                .execute("ALTER TABLE runs ADD COLUMN last_commit INTEGER", [])?;
+        }
+        if format == 0 {
+            self.connection.execute_batch(include_str!("sqlite.sql"))?;
             self.connection
                 .execute("INSERT INTO store VALUES (?, 1, 0)", [random_name()])?;
             tracing::info!(path = %shown(&self.database), "made a new store for the queue");
-        } else if self.files.last_run.is_none() {
+        } else if self.files.last_run.is_none() || self.files.is_copy {
             // A restored copy may lack the last decisions of its last run.
             self.connection.execute(
                 "DELETE FROM runs WHERE number = (SELECT max(number) FROM runs)",
@@ -145,6 +154,8 @@ impl SqliteStore {
             )?;
             tracing::warn!("the queue's store is a restored copy; see `multitrans xa list`");
         }
+        let sql = "UPDATE runs SET last_commit = ? WHERE last_commit IS NULL";
+        self.connection.execute(sql, [self.last_commit])?;
         self.connection
             .execute("INSERT INTO runs (id) VALUES (?)", [&self.run])?;
         self.commit()
@@ -194,7 +205,8 @@ impl Store for SqliteStore {
     fn inventory(&mut self) -> StoreResult<Inventory> {
         let subqueues = "SELECT DISTINCT tp, uid FROM requests WHERE state = 'waiting'";
         let newest =
-            "SELECT coalesce(max(submitted), 0) FROM requests NOT INDEXED WHERE state = 'waiting'";
+            "SELECT coalesce(max(iif(data IS NULL, due, submitted)), 0) FROM requests NOT INDEXED
+                      WHERE state = 'waiting' OR data IS NULL";
         // The sums are made here, since GROUP BY would sort every row in a temporary file.
         let mut usage = std::collections::HashMap::new();
         self.rows("SELECT uid, footprint FROM requests", [], |row| {
@@ -212,7 +224,11 @@ impl Store for SqliteStore {
         Ok(Inventory {
             store_ids: vec![self.value("SELECT id FROM store")?],
             run: self.run.clone(),
-            complete_runs: self.rows("SELECT id FROM runs", [], |row| row.get(0))?,
+            complete_runs: self.rows(
+                "SELECT id, coalesce(last_commit, -1) FROM runs",
+                [],
+                |row| Ok((row.get(0)?, unsigned(row, 1)?)),
+            )?,
             subqueues: self.rows(subqueues, [], |row| row.try_into())?,
             newest_ms: self.value::<i64>(newest)?.cast_unsigned(),
             usage: usage.into_iter().collect(),
@@ -222,6 +238,14 @@ impl Store for SqliteStore {
 
     fn sharing(&mut self) -> Option<&mut dyn Sharing> {
         None
+    }
+
+    fn commits(&self) -> u64 {
+        self.last_commit.cast_unsigned()
+    }
+
+    fn time_of_day(&self) -> u64 {
+        millis(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default())
     }
 
     fn reserve_ids(&mut self, count: u64) -> StoreResult<RequestId> {
@@ -241,7 +265,7 @@ impl Store for SqliteStore {
         } = record;
         let sql = "INSERT INTO requests VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
                    ON CONFLICT (id) DO UPDATE SET
-                   state = ?6, failures = ?7, due = ?9, error = ?10, footprint = ?12,
+                   state = ?6, failures = ?7, submitted = ?8, due = ?9, error = ?10, footprint = ?12,
             last_commit = ?13, checksum = ?14, data_checksum = ?15, reply = ?16, data = ?17";
         self.wrote = true;
         self.change(sql)?.execute(params![

@@ -1,5 +1,6 @@
 CREATE TABLE store (id TEXT NOT NULL, next_request INTEGER NOT NULL, last_commit INTEGER NOT NULL) STRICT;
-CREATE TABLE runs (number INTEGER PRIMARY KEY, id TEXT NOT NULL) STRICT;
+-- A run gets its last_commit when the next one begins.
+CREATE TABLE runs (number INTEGER PRIMARY KEY, id TEXT NOT NULL, last_commit INTEGER) STRICT;
 CREATE TABLE notes (name TEXT PRIMARY KEY, checksum INTEGER NOT NULL, value BLOB NOT NULL) STRICT, WITHOUT ROWID;
 
 -- The blobs come last, so that reading the rest never walks their pages.

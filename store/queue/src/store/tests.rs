@@ -66,7 +66,7 @@ fn contract(open: impl Fn() -> Box<dyn Store>) {
     let mut store = open();
     let mut second = store.inventory().unwrap();
     assert_eq!(second.store_ids, first.store_ids);
-    assert_eq!(second.complete_runs, [first.run, second.run]);
+    assert!((second.complete_runs.iter().map(|(run, _)| run)).eq([&first.run, &second.run]));
     assert_eq!(
         second.events,
         [ChangeEvent::TransactionRecord(
@@ -275,9 +275,9 @@ fn the_last_commit_is_known_after_its_request_is_removed() {
 fn a_newer_format_is_refused() {
     let directory = used_store();
     let connection = rusqlite::Connection::open(directory.path().join("queue/store.db")).unwrap();
-    connection.pragma_update(None, "user_version", 2).unwrap();
+    connection.pragma_update(None, "user_version", 99).unwrap();
     let refusal = SqliteStore::open(directory.path()).err().unwrap();
-    assert!(refusal.to_string().contains("has format 2"), "{refusal}");
+    assert!(refusal.to_string().contains("has format 99"), "{refusal}");
 }
 
 #[test]
@@ -318,6 +318,11 @@ fn a_restored_backup_does_not_vouch_for_the_run_that_it_was_made_in() {
         (before.store_ids, before.usage)
     );
     assert!(after.complete_runs.contains(&before.complete_runs[0]));
-    assert!(!after.complete_runs.contains(&before.run));
+    assert!(
+        after
+            .complete_runs
+            .iter()
+            .all(|(run, _)| *run != before.run)
+    );
     assert!(store.reserve_ids(1).unwrap() > given_out_later);
 }

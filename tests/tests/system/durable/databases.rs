@@ -435,7 +435,7 @@ fn mariadb_may_deny_a_branch_that_a_stalled_session_holds() {
         &format!("{}\nmy db {}", pause.line(), insert("decided")),
     );
     wait_until("recovery to be denied", || {
-        scheduler.log().contains("XAER_NOTA")
+        scheduler.log().contains("still holds it")
     });
     assert_eq!(in_doubt(&host)[0].state, "committing");
     pause.kill_teller();

@@ -52,10 +52,12 @@ fn failures_back_off_and_end_as_a_dead_letter_that_can_be_retried() {
     let mut fixture =
         Fixture::new(|_, profile| profile.queue.max_retry_delay = Duration::from_secs(5));
     let id = fixture.put(1, "T");
-    for delay in [1000, 2000, 4000, 5000, 0] {
+    for delay in [1000..=1250, 2000..=2500, 4000..=5000, 5000..=5000, 0..=0] {
         let job = fixture.job();
         fixture.end(&job, DeliveryOutcome::Failed("boom".into()));
-        assert!(delay == 0 || (fixture.jobs.is_empty() && fixture.sleep() == delay));
+        assert!(
+            delay.contains(&0) || (fixture.jobs.is_empty() && delay.contains(&fixture.sleep()))
+        );
     }
     fixture.sleep();
     fixture.crash();
@@ -238,7 +240,7 @@ fn a_user_whose_replies_overflow_their_quota_waits_until_they_expire() {
     assert!(fixture.jobs.is_empty());
     fixture.put(2, "T");
     assert_eq!(fixture.job().owner, user(2));
-    assert_eq!(fixture.sleep() / 3_600_000, 24);
+    assert_eq!((fixture.sleep() + 1250) / 3_600_000, 24);
     assert_eq!(
         (fixture.job().owner, fixture.state(second)),
         (user(1), Some(RequestState::Held))

@@ -11,7 +11,7 @@ use crate::store::migrate;
 #[test]
 fn the_shared_store_passes_the_suite_of_the_embedded_one() {
     SERVER.set(Some(Postgres::start()));
-    for test in [deliveries::ALL, transactions::ALL, xa::ALL].concat() {
+    for test in [deliveries::ALL, transactions::ALL, troubles::ALL, xa::ALL].concat() {
         test();
     }
     (0..3).for_each(random::run);
@@ -196,7 +196,7 @@ fn a_survivor_takes_over_and_the_silent_host_is_fenced(server: &Postgres) {
     );
     assert_eq!(
         (
-            survivor.engine().awaited("db", "one").len(),
+            survivor.engine().expected("db")[0].len(),
             survivor.get(1, id).info.failures
         ),
         (1, 0)

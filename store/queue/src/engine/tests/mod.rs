@@ -4,6 +4,7 @@ mod deliveries;
 mod hosts;
 mod random;
 mod transactions;
+mod troubles;
 mod xa;
 
 use std::cell::RefCell;
@@ -107,10 +108,11 @@ impl Fixture {
 
     /// Loses all that is not committed, and starts again.
     fn crash(&mut self) {
-        let now = self
-            .engine
-            .take()
-            .map_or(100_000_000, |engine| engine.now());
+        self.open_at(self.engine.as_ref().map_or(100_000_000, Engine::now));
+    }
+
+    fn open_at(&mut self, now: u64) {
+        self.engine = None;
         self.jobs.clear();
         let mut consumed = Profile {
             name: "C".into(),

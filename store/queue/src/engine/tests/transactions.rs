@@ -1,11 +1,19 @@
 use multitrans_protocol::ErrorKind;
-use multitrans_queue_protocol::commit::CommitReport;
+use multitrans_queue_protocol::commit::{Cause, CommitReport};
 use multitrans_queue_protocol::{Answer, PreparedBranch, Settlement};
 
 use super::*;
-use crate::coordinator::Resolution;
+use crate::coordinator::{Finding, Resolution};
 
 pub const SHELL: QueueSessionId = 5;
+
+pub fn backed_out(cause: Cause) -> CommitReport {
+    CommitReport {
+        error: Some(ErrorKind::RolledBack.because("backed out")),
+        cause,
+        ..CommitReport::default()
+    }
+}
 
 impl Fixture {
     /// Begins a transaction, and returns its branch in the resource `db`.
@@ -42,7 +50,9 @@ impl Fixture {
     }
 
     pub fn resolution(&mut self, xid: &Xid) -> Resolution {
-        self.engine().resolutions("db", std::slice::from_ref(xid))[0]
+        self.engine()
+            .resolutions("db", std::slice::from_ref(xid))
+            .unwrap()[0]
     }
 }
 
@@ -130,7 +140,7 @@ fn after_a_time_out_or_an_abend_the_commit_is_refused() {
         assert_eq!(refusal(fixture.decide(None)).kind(), ErrorKind::RolledBack);
         fixture
             .engine()
-            .finish(SHELL, &CommitReport::default())
+            .finish(SHELL, &backed_out(Cause::Request))
             .unwrap();
         assert_eq!(
             (fixture.get(1, id).info.failures, fixture.state(further)),
@@ -141,41 +151,46 @@ fn after_a_time_out_or_an_abend_the_commit_is_refused() {
 }
 
 #[test]
-fn a_decision_stays_until_the_very_server_that_prepared_confirms() {
+fn a_decision_is_awaited_until_it_is_confirmed_and_then_remembered() {
     let mut fixture = Fixture::new(|_, _| {});
     let xid = fixture.begin(0);
     fixture.decide(None).unwrap();
-    assert_eq!(fixture.engine().awaited("db", "one"), []);
+    assert_eq!(fixture.engine().expected("db")[0], []);
     // If a shell stalls after the decision, recovery takes the transaction over, even on an idle
     // system.
     fixture.sleep();
     assert_eq!(fixture.resolution(&xid), Resolution::Commit);
-    assert_eq!(fixture.engine().awaited("db", "another"), []);
-    let (name, _) = fixture.engine().awaited("db", "one").remove(0);
+    let name = fixture.engine().expected("db")[0].remove(0).transaction;
     assert_eq!(
         refusal(fixture.engine().settle(&name, Settlement::Rollback)).kind(),
         ErrorKind::State
     );
-    fixture.engine().confirm("db", &[name]);
+    fixture
+        .engine()
+        .record("db", Finding::Gone(vec![name]))
+        .unwrap();
     fixture.sleep();
     fixture.crash();
     assert_eq!(fixture.engine().in_doubt(&caller(0)), []);
+    assert_eq!(fixture.resolution(&xid), Resolution::Commit);
 }
 
 #[test]
 fn a_vanished_branch_is_kept_on_record_until_it_is_forgotten() {
     let mut fixture = Fixture::new(|_, _| {});
-    fixture.begin(0);
+    let name = String::from_utf8(fixture.begin(0).gtrid().into()).unwrap();
     fixture.decide(None).unwrap();
+    let report = CommitReport {
+        unsettled: vec!["db".into()],
+        suspect: vec!["db".into()],
+        ..CommitReport::default()
+    };
+    fixture.engine().finish(SHELL, &report).unwrap();
+    fixture.commit();
+    fixture.crash();
     fixture
         .engine()
-        .finish(
-            SHELL,
-            &CommitReport {
-                vanished: vec!["db".into()],
-                ..CommitReport::default()
-            },
-        )
+        .record("db", Finding::Gone(vec![name]))
         .unwrap();
     fixture.commit();
     fixture.crash();
@@ -212,7 +227,7 @@ fn transaction_records_keep_their_encoding() {
         records,
         [
             r"\x01\x02\x01g\x01b\x01\x05user1\x04\x80\xc2\xd7/\x01\x01\x00\x01\x01T\x01\x05user1\x00\x00\x00\x80\xc2\xd7/\x80\xc2\xd7/\x00\x00\x00\x01\x01d\x00\x18XA branch 1:g:b of user1",
-            r"\x00\x80\xc2\xd7/\x01\x02db\x03one\x00"
+            r"\x03\x00\x80\xc2\xd7/\x01\x02db\x03one\x00\x00"
         ]
     );
 }
@@ -222,7 +237,7 @@ pub const ALL: &[fn()] = &[
     one_write_consumes_the_request_makes_the_puts_and_decides,
     a_reply_ahead_of_the_commit_does_not_consume_the_request,
     after_a_time_out_or_an_abend_the_commit_is_refused,
-    a_decision_stays_until_the_very_server_that_prepared_confirms,
+    a_decision_is_awaited_until_it_is_confirmed_and_then_remembered,
     a_vanished_branch_is_kept_on_record_until_it_is_forgotten,
     transaction_records_keep_their_encoding,
 ];

@@ -159,7 +159,7 @@ fn a_prepared_branch_holds_every_kind_of_work_across_a_restart() {
         } else {
             assert_eq!(
                 (&states[..5], states[5], extras),
-                (&[Some(Waiting); 5][..], None, (None, 0))
+                (&[Some(Waiting); 5][..], None, (None, 1))
             );
         }
         assert_eq!(fixture.code(2, commit(&xid)), XaCode::NOTA);
@@ -241,6 +241,8 @@ fn an_unprepared_branch_lets_go_when_it_times_out_or_its_session_ends() {
             assert_eq!(XaCode::of(&refusal(fixture.put_in_branch(1, "late"))), why);
         }
         fixture.engine().close_session(1).unwrap();
+        assert_eq!(fixture.get(2, id).info.failures, 1);
+        fixture.sleep();
         assert_eq!(fixture.take(2, Scope::Alone), Some(id));
         assert_eq!(fixture.code(2, XaCall::Prepare(xid)), why);
     }

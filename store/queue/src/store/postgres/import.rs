@@ -7,6 +7,7 @@ use tokio_postgres::binary_copy::BinaryCopyInWriter;
 
 use super::PostgresStore;
 use super::rows::columns;
+use crate::coordinator::is_history;
 use crate::store::{ChangeEvent, Store, StoreError, StoreResult};
 
 const IN_DOUBT: &str = "other hosts use the database already, so this one can bring no transaction in doubt; \
@@ -31,10 +32,16 @@ impl PostgresStore {
         {
             imported.id_offset = self.reserve_ids(source.reserve_ids(0)? - 1)? - 1;
             for event in &theirs.events {
-                let (ChangeEvent::TransactionRecord(name, value), 0) = (event, imported.id_offset)
-                else {
-                    self.files.remove_marker()?;
-                    return Err(StoreError::NotMigrated(IN_DOUBT.into()));
+                let (name, value) = match event {
+                    ChangeEvent::TransactionRecord(name, value)
+                        if imported.id_offset == 0 || is_history(name) =>
+                    {
+                        (name, value)
+                    }
+                    _ => {
+                        self.files.remove_marker()?;
+                        return Err(StoreError::NotMigrated(IN_DOUBT.into()));
+                    }
                 };
                 self.set_transaction_record(name, value.as_deref())?;
             }
@@ -42,7 +49,9 @@ impl PostgresStore {
             self.change("UPDATE store SET ids = ids || $1", &[&theirs.store_ids])?;
             self.change(
                 "INSERT INTO runs (id, alive) SELECT unnest($1::text[]), false",
-                &[&theirs.complete_runs],
+                &[&Vec::from_iter(
+                    theirs.complete_runs.iter().map(|(run, _)| run),
+                )],
             )?;
         }
         self.end_all_runs()?;

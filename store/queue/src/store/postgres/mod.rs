@@ -18,7 +18,9 @@ pub use self::client::Login;
 use self::client::{Client, Values};
 pub use self::import::Imported;
 use super::files::{Files, SHARED};
-use super::{ChangeEvent, FORMAT, Hold, StoreError, StoreResult, ids_after_loss, random_name};
+use super::{
+    ChangeEvent, FORMAT, Hold, StoreError, StoreResult, ids_after_loss, new_run, random_name,
+};
 
 const LINEAGE: &str = "SELECT concat_ws('/', system_identifier, left(pg_walfile_name(pg_current_wal_lsn()), 8), \
     'store'::regclass::oid) FROM pg_control_system()";
@@ -32,6 +34,8 @@ pub struct PostgresStore {
     has_lock: bool,
     has_changes: bool,
     heartbeat: Instant,
+    /// PostgreSQL's time of day at `heartbeat`.
+    clock_ms: u64,
     outgoing: Vec<ChangeEvent>,
     /// The holds that the open transaction has made or ended.
     holds: HashMap<RequestId, Option<Hold>>,
@@ -55,22 +59,24 @@ impl PostgresStore {
         let mut store = Self {
             client: Client::connect(login)?,
             statements: HashMap::new(),
-            run: random_name(),
+            run: new_run(),
             position: 0,
             has_lock: true,
             has_changes: false,
             heartbeat: Instant::now(),
+            clock_ms: 0,
             outgoing: Vec::new(),
             holds: HashMap::new(),
             files,
         };
-        store.make_or_verify()?;
-        store.join()?;
+        let has_migrated = store.make_or_verify()?;
+        store.join(has_migrated)?;
         store.files.write_marker(&store.run, store.position)?;
         Ok(store)
     }
 
-    fn make_or_verify(&mut self) -> StoreResult<()> {
+    /// Returns whether it has migrated the store.
+    fn make_or_verify(&mut self) -> StoreResult<bool> {
         self.client
             .batch_execute("BEGIN; SELECT pg_advisory_xact_lock(hashtext('multitrans'))")?;
         if !self
@@ -90,10 +96,8 @@ impl PostgresStore {
             tracing::info!("made a new store for the queue in PostgreSQL");
         }
         self.client.batch_execute("LOCK TABLE turn")?;
-        super::check_format(
-            "the store in PostgreSQL",
-            self.one("SELECT format FROM store", &[])?.get(0),
-        )?;
+        let format = self.one("SELECT format FROM store", &[])?.get(0);
+        super::check_format("the store in PostgreSQL", format)?;
         if let Some(run) = self.files.last_run.clone()
             && self
                 .rows("SELECT FROM runs WHERE id = $1", &[&run])?
@@ -103,10 +107,13 @@ impl PostgresStore {
                 .files
                 .wrong_store_error("the database lacks this host's last run"));
         }
-        Ok(())
+        if format < FORMAT {
+            self.change("UPDATE store SET format = $1", &[&FORMAT])?;
+        }
+        Ok(format < FORMAT)
     }
 
-    fn join(&mut self) -> StoreResult<()> {
+    fn join(&mut self, has_migrated: bool) -> StoreResult<()> {
         self.position = self
             .one("SELECT coalesce(max(position), 0) FROM news", &[])?
             .get(0);
@@ -130,6 +137,10 @@ impl PostgresStore {
                 "the queue's store was restored or has failed over; see `multitrans xa list`"
             );
         }
+        if has_migrated {
+            // Hosts of an older release can't read what we write. They are refused when they rejoin.
+            self.end_all_runs()?;
+        }
         // We hold the state directory, so its last run is over.
         let last_run = self.files.last_run.clone();
         self.end_runs(
@@ -146,6 +157,7 @@ impl PostgresStore {
             &[&run, &host, &position],
         )?;
         self.outgoing.push(ChangeEvent::Joined(run));
+        self.beat()?;
         self.commit_and_unlock()
     }
 

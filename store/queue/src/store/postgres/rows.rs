@@ -6,6 +6,7 @@ use tokio_postgres::types::ToSql;
 
 use super::sharing::decode;
 use super::{PostgresStore, Values};
+use crate::catalog::millis;
 use crate::store::{
     COUNTS, ChangeEvent, Count, Inventory, PAGE_ROWS, Position, Record, Sharing, Snapshot, Store,
     StoreError, StoreResult, select_info, state_named,
@@ -21,7 +22,7 @@ impl Store for PostgresStore {
             let run: String = row.get(0);
             events
                 .extend((row.get(1) && run != self.run).then(|| ChangeEvent::Joined(run.clone())));
-            complete_runs.extend(row.get::<_, bool>(2).then_some(run));
+            complete_runs.extend(row.get::<_, bool>(2).then_some((run, u64::MAX)));
         }
         for row in self.rows("SELECT request, hold FROM holds", &[])? {
             events.push(ChangeEvent::Held(unsigned(&row, 0), decode(row.get(1))?));
@@ -31,7 +32,12 @@ impl Store for PostgresStore {
             ChangeEvent::TransactionRecord(text(row, 0).unwrap_or_default(), row.get(1))
         }));
         let subqueues = self.rows(
-            "SELECT tp, uid, max(submitted) FROM requests WHERE state = 'waiting' GROUP BY 1, 2",
+            "SELECT tp, uid FROM requests WHERE state = 'waiting' GROUP BY 1, 2",
+            &[],
+        )?;
+        let newest = self.one(
+            "SELECT greatest(0, (SELECT max(submitted) FROM requests WHERE state = 'waiting'), \
+             (SELECT max(due) FROM requests WHERE data IS NULL))",
             &[],
         )?;
         let usage = self.rows(
@@ -46,11 +52,7 @@ impl Store for PostgresStore {
                 .iter()
                 .map(|row| (row.get(0), unsigned(row, 1) as u32))
                 .collect(),
-            newest_ms: subqueues
-                .iter()
-                .map(|row| unsigned(row, 2))
-                .max()
-                .unwrap_or(0),
+            newest_ms: unsigned(&newest, 0),
             usage: usage
                 .iter()
                 .map(|row| (unsigned(row, 0) as u32, unsigned(row, 1)))
@@ -61,6 +63,14 @@ impl Store for PostgresStore {
 
     fn sharing(&mut self) -> Option<&mut dyn Sharing> {
         Some(self)
+    }
+
+    fn commits(&self) -> u64 {
+        0
+    }
+
+    fn time_of_day(&self) -> u64 {
+        self.clock_ms + millis(self.heartbeat.elapsed())
     }
 
     fn reserve_ids(&mut self, count: u64) -> StoreResult<RequestId> {

@@ -40,13 +40,8 @@ impl Sharing for PostgresStore {
             }
         }
         if self.heartbeat.elapsed() >= HEARTBEAT {
-            self.heartbeat = Instant::now();
             events.extend(self.end_runs(END_SILENT_RUNS, &[&run])?);
-            let position = self.position;
-            self.change(
-                "UPDATE runs SET seen = clock_timestamp(), position = $2 WHERE id = $1",
-                &[&run, &position],
-            )?;
+            self.beat()?;
             self.change(
                 "DELETE FROM news WHERE position < (SELECT min(position) FROM runs WHERE alive)",
                 &[],
@@ -68,6 +63,17 @@ impl Sharing for PostgresStore {
 }
 
 impl PostgresStore {
+    /// Shows the others that we are alive, and reads the database's clock.
+    pub(super) fn beat(&mut self) -> StoreResult<()> {
+        let (run, position) = (self.run.clone(), self.position);
+        let sql = "UPDATE runs SET seen = clock_timestamp(), position = $2 WHERE id = $1 \
+                   RETURNING (extract(epoch FROM seen) * 1000)::bigint";
+        self.has_changes = true;
+        let clock_ms: i64 = self.one(sql, &[&run, &position])?.get(0);
+        (self.heartbeat, self.clock_ms) = (Instant::now(), clock_ms.cast_unsigned());
+        Ok(())
+    }
+
     /// Runs `sql`, which ends runs and returns them, and frees what they held. The resulting events
     /// are announced and returned.
     pub(super) fn end_runs(
