@@ -21,6 +21,9 @@ pub struct Check {
     /// The main file [default: the one that `serve` would use]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
+    /// Also connect to each resource, as its TPs and as recovery would, and to the shared store
+    #[arg(long)]
+    connect: bool,
 }
 
 #[derive(clap::Subcommand)]
@@ -38,8 +41,9 @@ pub fn serve(Serve { config }: Serve, socket: Option<PathBuf>) -> Result<ExitCod
     )
 }
 
-pub fn check(Check { config }: Check) -> Result<ExitCode> {
-    exec(SCHEDULER, spell("check", [("--config", config)]))
+pub fn check(Check { config, connect }: Check) -> Result<ExitCode> {
+    let verb = if connect { "check-connect" } else { "check" };
+    exec(SCHEDULER, spell(verb, [("--config", config)]))
 }
 
 pub fn migrate(config: Option<PathBuf>) -> Result<ExitCode> {

@@ -39,9 +39,7 @@ pub(crate) fn resource(table: &mut Table<'_>, base: &Path, trust: Trust) -> Reso
         switch: library.zip(symbol),
         recovery_connection: recovery.unwrap_or_else(|| connection.clone()),
         connection,
-        recovery_user: table
-            .get("recovery_user", account_name)
-            .unwrap_or("nobody".into()),
+        recovery_user: table.get("recovery_user", account_name),
         // MariaDB accepts no larger ID. The default is fixed because MySQL has lost branches when
         // formats were mixed.
         format_id: table

@@ -65,6 +65,12 @@ impl Untrusted {
     }
 }
 
+/// Opens `path` for reading, if only root can change it.
+pub fn open_root_only(path: &Path) -> io::Result<fs::File> {
+    check_root_only(path).map_err(io::Error::other)?;
+    fs::File::open(path)
+}
+
 /// Checks that only root can change `path`, the directories above it and the links on the way.
 ///
 /// A sticky directory such as `/tmp` may lie on the way, since nobody else can replace root's

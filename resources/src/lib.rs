@@ -15,15 +15,3 @@ pub use {
     postgres,
     postgresql::{Postgres, PostgresClient},
 };
-
-/// How long a connection attempt may take, unless the connection string says.
-#[cfg(any(feature = "mysql", feature = "postgres"))]
-const CONNECT_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(10);
-
-/// How long a server's host may leave TCP unanswered, unless the connection string says.
-#[cfg(any(feature = "mysql", feature = "postgres"))]
-const TCP_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(20);
-
-/// This replaces the parser's own message, which could quote a password.
-#[cfg(any(feature = "mysql", feature = "postgres"))]
-const MALFORMED: &str = "its connection string is malformed; see docs/transactions.md for the form";

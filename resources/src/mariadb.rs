@@ -8,7 +8,7 @@ use multitrans_resource_manager::{
     Fault, FaultKind, ResourceKind, ResourceManager, ResourceSpec, Vote, Xid,
 };
 use mysql::prelude::Queryable;
-use mysql::{ChangeUserOpts, Conn, Opts, OptsBuilder};
+use mysql::{ChangeUserOpts, Conn};
 
 const XAER_NOTA: u16 = 1397;
 const XA_RBROLLBACK: u16 = 1402;
@@ -88,32 +88,6 @@ fn lock_of(xid: &Xid) -> String {
     format!("sha2(X'{}', 256)", hex(xid.to_string().as_bytes()))
 }
 
-fn options(url: &str) -> Result<OptsBuilder, Fault> {
-    // The `mysql` crate would reject `sslmode`, so it is taken off first.
-    let unencrypted = ["?sslmode=disable", "&sslmode=disable"]
-        .iter()
-        .find_map(|suffix| url.strip_suffix(suffix));
-    let given = Opts::from_url(unencrypted.unwrap_or(url))
-        .map_err(|_| FaultKind::Other.because(crate::MALFORMED))?;
-    if unencrypted.is_none() && given.get_socket().is_none() && !given.addr_is_loopback() {
-        return Err(FaultKind::Other.because(
-            "its traffic would not be encrypted; use a local tunnel or, on a network that you trust, \
-             end the URL with ?sslmode=disable",
-        ));
-    }
-    let timeout = crate::TCP_TIMEOUT.as_millis() as u32;
-    // By default the client would move from the address that it was given to a local socket.
-    Ok(OptsBuilder::from_opts(given.clone())
-        .prefer_socket(false)
-        .tcp_connect_timeout(
-            given
-                .get_tcp_connect_timeout()
-                .or(Some(crate::CONNECT_TIMEOUT)),
-        )
-        .tcp_user_timeout_ms(given.get_tcp_user_timeout_ms().or(Some(timeout)))
-        .tcp_keepalive_time_ms(given.get_tcp_keepalive_time_ms().or(Some(timeout / 4))))
-}
-
 fn describe(error: mysql::Error) -> Fault {
     let mysql::Error::MySqlError(error) = error else {
         return FaultKind::Unreachable.because(error.to_string());
@@ -160,7 +134,8 @@ impl ResourceManager for Mysql {
             ));
         }
         self.disconnect();
-        let mut connection = Conn::new(options(&resource.connection)?).map_err(describe)?;
+        let mut connection = multitrans_connect::mariadb::connect(&resource.connection)
+            .map_err(|error| FaultKind::Unreachable.because(error.to_string()))?;
         let about = connection.query_first(
             "SELECT @@version, @@innodb_flush_log_at_trx_commit, @@log_bin, @@hostname, @@datadir, @@read_only",
         );
@@ -275,22 +250,7 @@ impl DerefMut for Mysql {
 
 #[cfg(test)]
 mod tests {
-    use super::{durability_problem, options};
-
-    #[test]
-    fn plain_text_leaves_the_host_only_when_the_url_says_so() {
-        for url in [
-            "mysql://u@localhost/d",
-            "mysql://u@[::1]/d",
-            "mysql://u@db.example/d?socket=/s",
-            "mysql://u@db.example/d?sslmode=disable",
-            "mysql://u@db.example/d?compress=true&sslmode=disable",
-        ] {
-            assert!(options(url).is_ok(), "{url}");
-        }
-        let refusal = options("mysql://u@db.example/d").unwrap_err();
-        assert!(refusal.message.contains("sslmode=disable"));
-    }
+    use super::durability_problem;
 
     #[test]
     fn servers_that_can_lose_a_prepared_branch_are_refused() {

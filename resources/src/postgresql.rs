@@ -3,8 +3,9 @@
 use std::error::Error;
 use std::ops::{Deref, DerefMut};
 
+use multitrans_connect::postgresql::Login;
 use multitrans_postgresql::{PostgresDriver, PostgresResource, SqlError, SqlRow};
-use postgres::{Client, Config, NoTls, SimpleQueryMessage};
+use postgres::{Client, SimpleQueryMessage};
 
 /// A resource of `kind = "postgresql"`. It dereferences to a [`postgres::Client`].
 ///
@@ -32,19 +33,8 @@ pub struct PostgresClient(Option<Client>);
 impl PostgresDriver for PostgresClient {
     fn connect(&mut self, connection: &str) -> Result<(), SqlError> {
         self.disconnect();
-        let mut config: Config = connection
-            .parse()
-            .map_err(|_| client_error(crate::MALFORMED))?;
-        if config.get_connect_timeout().is_none() {
-            config.connect_timeout(crate::CONNECT_TIMEOUT);
-        }
-        if config.get_tcp_user_timeout().is_none() {
-            config
-                .tcp_user_timeout(crate::TCP_TIMEOUT)
-                .keepalives_idle(crate::TCP_TIMEOUT / 4)
-                .keepalives_interval(crate::TCP_TIMEOUT / 10);
-        }
-        self.0 = Some(config.connect(NoTls).map_err(describe)?);
+        let client = Login::new(connection).and_then(|login| login.connect_blocking());
+        self.0 = Some(client.map_err(|error| client_error(&error.to_string()))?);
         Ok(())
     }
 

@@ -1,14 +1,28 @@
 //! `multitrans check`.
 
+use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
+use std::process::Command;
 
 use crate::source::Source;
 use crate::supervisor::{CapTable, expected_enforcement};
 use anyhow::{bail, ensure};
 use multitrans_process::directory::uid_by_name;
+use multitrans_process::programs::{RECOVERY, find};
 use multitrans_profiles::{Settings, setuid_warning};
 
-pub fn run(config: Option<PathBuf>) -> anyhow::Result<()> {
+/// Goes on as recovery's program, which has the database clients.
+pub fn run_and_connect(config: Option<PathBuf>) -> anyhow::Result<()> {
+    let file = run(config)?;
+    Err(Command::new(find(RECOVERY)?)
+        .arg("check")
+        .arg(file)
+        .exec()
+        .into())
+}
+
+/// Returns the main file's path.
+pub fn run(config: Option<PathBuf>) -> anyhow::Result<PathBuf> {
     let source = Source::find(config, None)?;
     let Some(file) = &source.file else {
         bail!("there is no configuration to check; {}", Source::advice())
@@ -40,7 +54,7 @@ pub fn run(config: Option<PathBuf>) -> anyhow::Result<()> {
             "Checked for a scheduler without root. As root, this also checks accounts and who can alter the files."
         );
     }
-    Ok(())
+    Ok(file.clone())
 }
 
 /// The limits that would not hold as they are written.

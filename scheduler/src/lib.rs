@@ -64,7 +64,8 @@ pub fn main() -> ExitCode {
             init::run().unwrap_or_else(|error| exit_with(Err(error)))
         }
         (Some("serve"), _) => exit_with(serve(option("--config"), option("--socket"))),
-        (Some("check"), _) => exit_with(check::run(option("--config"))),
+        (Some("check"), _) => exit_with(check::run(option("--config")).map(drop)),
+        (Some("check-connect"), _) => exit_with(check::run_and_connect(option("--config"))),
         (Some("migrate"), _) => exit_with(migrate(option("--config"))),
         (Some("pam-helper"), [_, rest @ ..]) => directory::pam_helper(rest),
         (Some("pam-session"), [_, service, user, open_files]) => {

@@ -2,7 +2,6 @@
 
 use std::io::{self, Write};
 use std::os::unix::fs::MetadataExt;
-use std::os::unix::net::UnixStream;
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -12,8 +11,10 @@ use multitrans_queue::{Location, Login};
 use multitrans_sqlite_vfs::WORKING_DIRECTORY;
 
 pub fn migrate(state_dir: &Path, connection: &Connection) -> Result<()> {
-    let mut login =
-        Some(log_in(connection).context("nothing was carried over: `store` can't be used")?);
+    let mut login = Some(
+        Login::for_command(connection)
+            .context("nothing was carried over: `store` can't be used")?,
+    );
     let location = Location {
         state_dir: WORKING_DIRECTORY.into(),
         shared: Some(Box::new(move || {
@@ -49,16 +50,4 @@ pub fn migrate(state_dir: &Path, connection: &Connection) -> Result<()> {
         "The old store is no longer used, and can be removed: {}",
         migrated.old_store
     )?)
-}
-
-/// Does for this command what the scheduler does for its store.
-fn log_in(connection: &Connection) -> io::Result<Login> {
-    let mut login = Login::parse(&connection.read()?)?;
-    if rustix::process::geteuid().is_root() {
-        login.default_to_user("root");
-    }
-    if let (Connection::Public(_), Some(path)) = (connection, login.socket_path()) {
-        login.socket = Some(UnixStream::connect(path)?);
-    }
-    Ok(login)
 }

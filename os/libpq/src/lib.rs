@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
-use std::ptr::{self, NonNull};
+use std::ptr::NonNull;
 use std::sync::LazyLock;
 
 use libloading::Library;
@@ -33,8 +33,6 @@ macro_rules! functions {
 }
 
 functions! {
-    PQconninfoParse: fn(*const c_char, *mut *mut c_char) -> Handle;
-    PQconninfoFree: fn(Handle);
     PQconnectdb: fn(*const c_char) -> Handle;
     PQstatus: fn(Handle) -> c_int;
     PQerrorMessage: fn(Handle) -> *const c_char;
@@ -89,17 +87,13 @@ pub struct Connection {
 unsafe impl Send for Connection {}
 
 impl Connection {
+    /// The string must be well formed, or the error may quote its password.
     pub fn open(connection_string: &str) -> Result<Self, Error> {
         let pq = libpq()?;
-        // libpq's own message would quote the string, which may hold a password.
-        let malformed = || Error::new("the connection string is malformed");
-        let text = CString::new(connection_string).map_err(|_| malformed())?;
-        // SAFETY: each call gets a C string, or what the call before it returned.
-        let handle = unsafe {
-            let parsed = (pq.PQconninfoParse)(text.as_ptr(), ptr::null_mut());
-            (pq.PQconninfoFree)(NonNull::new(parsed).ok_or_else(malformed)?.as_ptr());
-            NonNull::new((pq.PQconnectdb)(text.as_ptr()))
-        };
+        let text = CString::new(connection_string)
+            .map_err(|_| Error::new("the connection string holds a NUL"))?;
+        // SAFETY: the call gets a C string.
+        let handle = NonNull::new(unsafe { (pq.PQconnectdb)(text.as_ptr()) });
         let handle = handle.ok_or_else(|| Error::new("libpq is out of memory"))?;
         let connection = Self { pq, handle };
         // SAFETY: the connection is live.

@@ -125,6 +125,9 @@ pub enum Query {
     /// Opens this Unix socket of the shared store, so that peer authentication sees the
     /// scheduler's account. Answered by `()`, with a descriptor unless the login has a file.
     StoreSocket(PathBuf),
+    /// Opens a certificate, key or password file, which the store's account can't read. Answered by
+    /// `()`, with a descriptor if the shared store's connection string names the file.
+    StoreFile(PathBuf),
     /// Answered by `()`, if the control thread and the dispatcher both run.
     Ping,
     /// Starts a recovery helper for this resource. Answered by `()`, with the helper's link. The
@@ -159,4 +162,6 @@ pub struct RecoveryJob {
     pub resource: Resource,
     /// Whom the helper becomes. `None` under a scheduler without root.
     pub account: Option<User>,
+    /// See `multitrans_profiles::RecoveryAccount`.
+    pub prefers_servers_account: bool,
 }

@@ -4,11 +4,18 @@
 //! scheduler nor in the store.
 #![forbid(unsafe_code)]
 
+mod check;
+mod probe;
+
 use std::io::{self, Write};
 use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 
 use anyhow::{Context, Result};
+use multitrans_connect::{ConnectionString, Endpoint};
+use multitrans_os::identity::User;
+use multitrans_process::directory::user_by_uid;
 use multitrans_profiles::ConnectRetry;
 use multitrans_protocol::message;
 use multitrans_queue_protocol::recovery::RecoveryCall;
@@ -18,13 +25,28 @@ use multitrans_resources::{Mysql, Postgres};
 use multitrans_store_protocol::RecoveryJob;
 use multitrans_xa_library::XaLibrary;
 
-/// Takes its job from standard input, and then answers probes there until the store closes it.
-pub fn serve() -> Result<()> {
+/// Without arguments, this is recovery's helper.
+pub fn run() -> Result<()> {
+    match &Vec::from_iter(std::env::args_os().skip(1))[..] {
+        [verb, file] if verb == "check" => check::run(file.as_ref()),
+        [verb] if verb == "probe" => probe::serve(),
+        _ => serve(),
+    }
+}
+
+/// Returns the link that is standard input, and the first message on it.
+fn take_job<T: serde::de::DeserializeOwned>() -> Result<(UnixStream, T)> {
     multitrans_process::detach::detach()?;
     let mut link = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let job =
         message::read(&mut link, MAX_FRAME).context("only the scheduler starts this program")?;
-    let mut prepared = prepare(job).map_err(|error| FaultKind::Other.because(error.to_string()));
+    Ok((link, job))
+}
+
+/// Answers the store's calls, until it closes the link.
+fn serve() -> Result<()> {
+    let (mut link, job) = take_job()?;
+    let mut prepared = prepare(&job).map_err(|error| FaultKind::Other.because(error.to_string()));
     while let Ok(recovery_call) = message::read::<RecoveryCall>(&mut link, MAX_FRAME) {
         let finding = match &mut prepared {
             Ok((spec, manager)) => answer_recovery_call(&recovery_call, spec, &mut **manager),
@@ -39,21 +61,16 @@ pub fn serve() -> Result<()> {
 
 /// The process gives up root by itself, so that the account's other processes never have a moment
 /// in which they could attach to it and read the password.
-fn prepare(
-    RecoveryJob {
-        name,
-        resource,
-        account,
-    }: RecoveryJob,
-) -> io::Result<(ResourceSpec, Box<dyn ResourceManager>)> {
-    multitrans_process::privilege::drop_privileges(account.as_ref())?;
+fn prepare(job: &RecoveryJob) -> io::Result<(ResourceSpec, Box<dyn ResourceManager>)> {
+    let RecoveryJob { name, resource, .. } = job;
+    multitrans_process::privilege::drop_privileges(account(job).as_ref())?;
     let (tps, own) = (
         resource.connection.read()?,
         resource.recovery_connection.read()?,
     );
     let spec = multitrans_resource_spec::resource_spec(
-        &name,
-        &resource,
+        name,
+        resource,
         &tps,
         &own,
         ConnectRetry::default(),
@@ -64,4 +81,25 @@ fn prepare(
         ResourceKind::Xa { .. } => Box::new(XaLibrary::default()),
     };
     Ok((spec, manager))
+}
+
+/// The job's account, or the owner of the server's socket if the job prefers that and peer
+/// authentication would go by it.
+fn account(job: &RecoveryJob) -> Option<User> {
+    let servers = || {
+        let text = job.resource.recovery_connection.read().ok()?;
+        let dialect = multitrans_resource_spec::dialect(&job.resource)?;
+        let string = ConnectionString::parse(&text, dialect).ok()?;
+        let owner = string
+            .endpoints()
+            .iter()
+            .find_map(|endpoint| match endpoint {
+                Endpoint::Socket(path) => Some(path.symlink_metadata().ok()?.uid()),
+                Endpoint::Tcp { .. } => None,
+            });
+        let owner = owner.filter(|uid| *uid != 0 && string.get("user").is_none())?;
+        user_by_uid(owner).ok()?.found()
+    };
+    let given = job.account.clone()?;
+    Some((job.prefers_servers_account.then(servers).flatten()).unwrap_or(given))
 }

@@ -2,35 +2,19 @@
 #![forbid(unsafe_code)]
 
 use std::io;
-use std::net::IpAddr;
 
+use multitrans_connect::{ConnectionString, Dialect};
 use multitrans_profiles::{ConnectRetry, Resource, ResourceKind as Configured};
 use multitrans_queue_protocol::{ResourceKind, ResourceSpec};
-use tokio_postgres::config::{Host, SslMode};
 use twox_hash::XxHash64;
 
-/// Our client has no TLS, where libpq's default would use it. So that must be accepted in writing.
-pub fn refuse_plain_text(connection: &str) -> io::Result<()> {
-    let is_local = |host: &Host| match host {
-        Host::Tcp(name) => {
-            name == "localhost" || name.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
-        }
-        Host::Unix(_) => true,
-    };
-    let exposed = connection
-        .parse()
-        .is_ok_and(|config: tokio_postgres::Config| {
-            config.get_ssl_mode() == SslMode::Prefer
-                && !(config.get_hosts().iter().all(is_local)
-                    && config.get_hostaddrs().iter().all(IpAddr::is_loopback))
-        });
-    if exposed {
-        return Err(io::Error::other(
-            "its traffic would not be encrypted; use a local tunnel or, on a network that you trust, \
-             add sslmode=disable to the connection string",
-        ));
+/// `None` for an XA library, whose string is the vendor's affair.
+pub fn dialect(resource: &Resource) -> Option<Dialect> {
+    match resource.kind {
+        Configured::Postgresql => Some(Dialect::Postgresql),
+        Configured::Mariadb | Configured::Mysql => Some(Dialect::Mysql),
+        Configured::Xa => None,
     }
-    Ok(())
 }
 
 /// `tp_connection` is the text of the TPs' connection string, and `connection` that of the one to use.
@@ -48,40 +32,20 @@ pub fn resource_spec(
             // Sixteen bits are too few to give a password away.
             instance: XxHash64::oneshot(0, tp_connection.as_bytes()) as u16,
         },
-        (None, Configured::Postgresql) => {
-            refuse_plain_text(connection)?;
-            ResourceKind::Postgresql
-        }
+        (None, Configured::Postgresql) => ResourceKind::Postgresql,
         (None, _) => ResourceKind::Mysql,
+    };
+    // Python's and C's libpq get our defaults in this way.
+    let connection = match dialect(resource) {
+        Some(dialect) => ConnectionString::parse(connection, dialect)?.expanded(),
+        None => connection.to_owned(),
     };
     Ok(ResourceSpec {
         name: name.to_owned(),
         kind,
-        connection: connection.to_owned(),
+        connection,
         format_id: resource.format_id.into(),
         connect_attempts: if retry.enabled { retry.attempts } else { 1 },
         connect_interval: retry.interval,
     })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn plain_text_leaves_the_host_only_when_the_string_says_so() {
-        for (string, allowed) in [
-            ("host=/run/postgresql", true),
-            ("host=localhost,::1", true),
-            ("postgresql://127.0.0.1/d", true),
-            ("host=db.example sslmode=disable", true),
-            ("host=db.example sslmode=verify-full", true),
-            ("host=db.example", false),
-            ("postgresql://localhost,db.example/d", false),
-            ("host=localhost hostaddr=192.0.2.1", false),
-        ] {
-            let checked = refuse_plain_text(string);
-            assert_eq!(checked.is_ok(), allowed, "{string}");
-        }
-    }
 }

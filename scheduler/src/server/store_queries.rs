@@ -13,7 +13,7 @@ use std::sync::atomic::Ordering;
 
 use multitrans_daemon::read_message;
 use multitrans_os::socket;
-use multitrans_profiles::{Connection, Resource};
+use multitrans_profiles::{Connection, Resource, open_root_only};
 use multitrans_protocol::control::{Hello, MAX_HELLO, Principal, Target};
 use multitrans_protocol::{Error, ErrorKind, Result, message};
 use multitrans_store_protocol::{Identity, Query, RecoveryJob, Requester};
@@ -77,6 +77,25 @@ fn names_socket(connection: &str, path: &Path) -> bool {
     plain
         .iter()
         .any(|word| word.len() > 1 && word.starts_with('/') && Path::new(word).join(&file) == path)
+}
+
+/// Whether `path` is the value of one of the keywords that name files. As in [`names_socket`], a
+/// misreading can only keep a file from being opened.
+fn names_file(connection: &str, path: &Path) -> bool {
+    let connection = (connection.replace("%2F", "/").replace("%2f", "/")).replace("%20", " ");
+    let ends: &[char] = match connection.contains("://") {
+        true => &['&'],
+        false => &[' ', '\t', '\r', '\n'],
+    };
+    ["sslrootcert", "sslcert", "sslkey", "passfile"]
+        .iter()
+        .flat_map(|keyword| connection.split(keyword).skip(1))
+        .filter_map(|rest| Some(rest.trim_start().strip_prefix('=')?.trim_start()))
+        .filter_map(|value| match value.strip_prefix('\'') {
+            Some(quoted) => quoted.split('\'').next(),
+            None => value.split(ends).next(),
+        })
+        .any(|value| path.is_absolute() && Path::new(value) == path)
 }
 
 impl Server {
@@ -179,6 +198,10 @@ impl Server {
                 Some(socket) => answer_with(stream, socket),
                 None => answer(stream, ()).await,
             },
+            Query::StoreFile(path) => match self.open_for_shared_store(path).await? {
+                Some(file) => answer_with(stream, file.into()),
+                None => answer(stream, ()).await,
+            },
             Query::Ping => answer(stream, self.dispatcher.ask(Message::Ping).await?).await,
             Query::Audit(entry) => {
                 self.audit_for_store(*entry).await;
@@ -209,6 +232,19 @@ impl Server {
     fn shared_store(&self) -> Result<&Connection> {
         (self.shared_store.as_ref())
             .ok_or_else(|| ErrorKind::Parameter.because("`store` is not set"))
+    }
+
+    /// Without root, the store process can open whatever the scheduler can.
+    async fn open_for_shared_store(&self, path: PathBuf) -> Result<Option<File>> {
+        if self.admission.only_user.is_some()
+            || !names_file(&read(self.shared_store()?).await?, &path)
+        {
+            return Ok(None);
+        }
+        let opened = blocking::run(move || open_root_only(&path)).await?;
+        Ok(Some(
+            opened.map_err(|error| ErrorKind::TryLater.because(error))?,
+        ))
     }
 
     /// A login without a password rests on who connects, and the store's account has no name.
@@ -244,24 +280,20 @@ impl Server {
         for connection in [&mut resource.connection, &mut resource.recovery_connection] {
             *connection = Connection::Public(read(connection).await?);
         }
+        let profiles = self.admission.profiles();
+        let wanted = resource.recovery_account(&name, profiles.iter().map(|profile| &**profile));
         let account = match self.admission.only_user {
             Some(_) => None,
             None => Some(
-                self.admission
-                    .account_named(&resource.recovery_user)
-                    .await?
-                    .ok_or_else(|| {
-                        ErrorKind::Parameter.because(format!(
-                            "there is no account {}; correct `recovery_user`",
-                            resource.recovery_user
-                        ))
-                    })?,
+                (self.admission.account_named(&wanted.name).await?)
+                    .ok_or_else(|| ErrorKind::Parameter.because(wanted.missing()))?,
             ),
         };
         let job = RecoveryJob {
             name,
             resource,
             account: account.map(|account| account.user.clone()),
+            prefers_servers_account: wanted.prefers_servers_account,
         };
         let (link, far_end) = std::os::unix::net::UnixStream::pair()?;
         socket::send(&link, &message::encode(&job), &[])?;
@@ -283,6 +315,20 @@ impl Server {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_the_files_that_the_string_names_are_opened() {
+        for (string, file) in [
+            ("sslkey=/etc/a.key host=/etc/b", "/etc/a.key"),
+            ("password=/etc/b sslrootcert = '/etc/a b'", "/etc/a b"),
+            ("postgresql://h?sslcert=%2Fetc%2Fa%20b&x=/etc/b", "/etc/a b"),
+        ] {
+            assert!(names_file(string, file.as_ref()), "{string}");
+            for other in ["/etc", "/etc/a", "/etc/b", "/etc/a.key/../shadow"] {
+                assert!(!names_file(string, other.as_ref()), "{string}");
+            }
+        }
+    }
 
     #[test]
     fn only_the_socket_that_the_string_names_is_opened() {

@@ -1,6 +1,7 @@
 //! What the queue needs of the scheduler: admission, secrets, recovery helpers and conversations.
 
 use std::collections::HashMap;
+use std::fs::File;
 use std::io;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
@@ -172,13 +173,15 @@ impl Scheduler {
 
     /// Blocks.
     pub(crate) fn store_login(&self) -> io::Result<Login> {
-        let mut login = Login::parse(&self.ask_blocking::<String>(Query::StoreConnection)?.answer)?;
-        if self.uid == 0 {
-            login.default_to_user("root");
-        }
+        let text = self.ask_blocking::<String>(Query::StoreConnection)?.answer;
+        let opened = |query| io::Result::Ok(self.ask_blocking::<()>(query)?.descriptors.pop());
+        let open = |path: &Path| match opened(Query::StoreFile(path.to_owned()))? {
+            Some(file) => Ok(file.into()),
+            None => File::open(path),
+        };
+        let mut login = Login::new(&text, self.uid, &open)?;
         if let Some(path) = login.socket_path() {
-            let mut opened = self.ask_blocking::<()>(Query::StoreSocket(path))?;
-            login.socket = opened.descriptors.pop().map(UnixStream::from);
+            login.socket = opened(Query::StoreSocket(path))?.map(UnixStream::from);
         }
         Ok(login)
     }

@@ -2,6 +2,8 @@
 //!
 //! A server ends when it is dropped, or when the thread that started it does.
 
+pub mod tls;
+
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::os::unix::process::CommandExt;

@@ -270,3 +270,42 @@ fn the_queue_is_an_xa_switch_whose_prepared_branches_outlast_a_crash() {
     manager.ok(&format!("xa_recover {START_SCAN}; xa_close"));
     assert_eq!(shipments(&host), ["carol ink", "carol pen"]);
 }
+
+#[test]
+#[cfg_attr(not(root), ignore = "needs root")]
+fn python_and_c_use_tls_skip_a_standby_and_have_time_limits() {
+    let host = Host::create();
+    let primary = multitrans_test_databases::tls::TlsPostgres::start();
+    primary.sql("CREATE TABLE sales (item text)");
+    let standby = primary.start_standby();
+    let connection = format!(
+        "postgresql://admin@localhost:{},localhost:{}/postgres?sslmode=verify-full&sslrootcert={}",
+        standby.port,
+        primary.port,
+        primary.file("ca.crt")
+    );
+    host.configure(&format!(
+        "[resource.shop]\nkind = 'postgresql'\nconnection = {connection:?}"
+    ));
+    add_eval_tp(&host, "multi-trans", WITH_SHOP);
+    let mut tp = Puppet::tp(&host, Language::C, WITH_SHOP);
+    let _scheduler = host.serve();
+
+    let insert = "INSERT INTO sales SELECT ssl::text FROM pg_stat_ssl WHERE pid = pg_backend_pid()";
+    let source = format!(
+        "with tx.begin() as work: shop = work.postgres('shop'); shop.execute('{insert}'); \
+         tx.reply(shop.info.dsn.encode())"
+    );
+    let settings = run(&host, BOB, &source).unwrap();
+    for setting in [
+        "connect_timeout=10",
+        "keepalives_idle=5",
+        "tcp_user_timeout=20000",
+    ] {
+        assert_mentions!(&settings, setting);
+    }
+    submit(&host, "PUPPET", "order");
+    tp.ok(&format!("{ACCEPT}; mtenlist shop; sql {insert}; srrcmit"));
+    let encrypted = (primary.client()).query("SELECT FROM sales WHERE item = 'true'", &[]);
+    assert_eq!(encrypted.unwrap().len(), 2);
+}

@@ -45,11 +45,7 @@ class Driver:
 
     def connect(self, connection: str) -> None:
         self.disconnect()
-        try:
-            self._connection = Connection.connect(connection, autocommit=True)
-        except psycopg.ProgrammingError:
-            # psycopg's own message would quote the string, which may hold a password.
-            raise psycopg.OperationalError("the connection string is malformed") from None
+        self._connection = Connection.connect(connection, autocommit=True)
 
     def disconnect(self) -> None:
         if hasattr(self, "_connection"):

@@ -32,7 +32,7 @@ impl Location {
             shared: None,
         };
         if let Some(connection) = config.queue.store.clone() {
-            location.shared = Some(Box::new(move || Login::parse(&connection.read()?)));
+            location.shared = Some(Box::new(move || Login::for_command(&connection)));
         }
         location
     }

@@ -157,7 +157,10 @@ fn the_shared_store_keeps_the_contract() {
         Box::new(
             PostgresStore::open(
                 directory.path(),
-                super::Login::parse(&server.connection()).unwrap(),
+                super::Login::for_command(&multitrans_profiles::Connection::Public(
+                    server.connection(),
+                ))
+                .unwrap(),
             )
             .unwrap(),
         )

@@ -4,6 +4,7 @@ mod crashes;
 mod databases;
 mod formats;
 mod hosts;
+mod logins;
 mod requests;
 mod store;
 mod switches;

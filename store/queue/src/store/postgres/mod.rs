@@ -3,6 +3,7 @@
 
 mod client;
 mod import;
+mod login;
 mod rows;
 mod sharing;
 
@@ -14,9 +15,9 @@ use std::time::Instant;
 use multitrans_queue_protocol::RequestId;
 use tokio_postgres::{Row, Statement};
 
-pub use self::client::Login;
 use self::client::{Client, Values};
 pub use self::import::Imported;
+pub use self::login::Login;
 use super::files::{Files, SHARED};
 use super::{
     ChangeEvent, FORMAT, Hold, StoreError, StoreResult, ids_after_loss, new_run, random_name,

@@ -1,0 +1,25 @@
+//! Reads connection strings, and connects to PostgreSQL and MariaDB as libpq would.
+//!
+//! No error quotes a password, or a word that could be part of one.
+#![forbid(unsafe_code)]
+
+#[cfg(any(feature = "mysql", feature = "postgres"))]
+mod files;
+#[cfg(feature = "mysql")]
+pub mod mariadb;
+#[cfg(feature = "postgres")]
+pub mod postgresql;
+mod string;
+mod syntax;
+
+pub use string::{ConnectionString, Dialect, Endpoint, SslMode};
+
+fn error(message: impl Into<String>) -> std::io::Error {
+    std::io::Error::other(message.into())
+}
+
+#[cfg(any(feature = "mysql", feature = "postgres"))]
+const NO_TLS: &str = "the server offers no TLS; turn it on there, or lower `sslmode`";
+#[cfg(any(feature = "mysql", feature = "postgres"))]
+const UNKNOWN_ISSUER: &str =
+    "the server's certificate is not signed by an authority in `sslrootcert`";
