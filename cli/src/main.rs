@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 mod call;
+mod dev;
 mod exit;
 mod gateway_options;
 mod operate;
@@ -32,6 +33,8 @@ enum Command {
     Serve(services::Serve),
     /// Check a configuration and its profiles, offline
     Check(services::Check),
+    /// Run a TP in this terminal, and restart it when its files change
+    Dev(dev::Dev),
     /// Send a request to a TP, and print its reply
     Call(call::Call),
     /// Time conversations with a TP that echoes
@@ -71,6 +74,7 @@ fn main() -> ExitCode {
     let result = match command {
         Command::Serve(serve) => services::serve(serve, socket),
         Command::Check(check) => services::check(check),
+        Command::Dev(dev) => dev.run(socket),
         Command::Call(call) => call.run(scheduler()),
         Command::Ping(ping) => ping.run(scheduler()),
         Command::Operate(command) => operate::run(command, &scheduler()),

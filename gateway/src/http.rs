@@ -61,6 +61,17 @@ pub async fn serve(gateway: Rc<Gateway>, stream: Stream, peer: Peer, activity: R
     serve_from(&gateway, stream, &Remote::plain(peer), &activity).await;
 }
 
+/// Serves a connection that `user` has made to their own `multitrans dev`.
+pub async fn serve_developer(
+    gateway: &Gateway,
+    stream: Stream,
+    peer: Peer,
+    user: &str,
+    activity: &Rc<Activity>,
+) {
+    serve_from(gateway, stream, &Remote::developer(peer, user), activity).await;
+}
+
 async fn serve_from(
     gateway: &Gateway,
     mut stream: Stream,

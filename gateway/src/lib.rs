@@ -9,6 +9,7 @@ mod account;
 mod connections;
 mod conversations;
 mod counters;
+mod developer;
 mod http;
 mod listen;
 mod live_config;
@@ -19,6 +20,7 @@ mod state;
 mod status_cache;
 mod tls;
 
+pub use developer::serve_developer;
 pub use partner::relay::{RelayTarget, relay};
 pub use serve::serve;
 pub use tls::Credentials;

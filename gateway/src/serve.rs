@@ -14,7 +14,7 @@ use crate::live_config::LiveConfig;
 use crate::state::Gateway;
 use crate::{account, http, monitor, partner};
 
-const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+pub const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 const DRAIN_POLL: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Copy, Debug)]
@@ -136,7 +136,7 @@ async fn reload(
     Ok(())
 }
 
-async fn close_idle_connections(gateway: Rc<Gateway>) {
+pub async fn close_idle_connections(gateway: Rc<Gateway>) {
     loop {
         let timeout = gateway.config().settings.client_timeout;
         gateway.connections.close_idle(timeout);

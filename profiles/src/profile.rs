@@ -39,6 +39,8 @@ pub struct Profile {
     pub allow_everyone: bool,
     pub allow_users: Vec<String>,
     pub allow_groups: Vec<String>,
+    /// The users who may divert the requests that a gateway or another TP makes for them.
+    pub developers: Vec<String>,
     /// Whether requests without a user are accepted. They run under the generic ID.
     pub anonymous: bool,
     /// Leaves `no_new_privs` off. Never set for `multi-trans`.
@@ -177,6 +179,7 @@ impl Default for Profile {
             allow_everyone: false,
             allow_users: Vec::new(),
             allow_groups: Vec::new(),
+            developers: Vec::new(),
             anonymous: false,
             allow_setuid_programs: false,
             environment: BTreeMap::new(),

@@ -51,6 +51,7 @@ pub(crate) fn read(
         "allow_groups",
         list(account_name),
     );
+    file.set(&mut profile.developers, "developers", list(account_name));
     file.set(&mut profile.anonymous, "anonymous", flag);
     file.set(
         &mut profile.allow_setuid_programs,

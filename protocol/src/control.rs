@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::diversion::DiversionHello;
 use crate::link::{Secret, SessionId};
 
 pub const SOCKET_VARIABLE: &str = "MULTITRANS_SOCKET";
@@ -83,7 +84,10 @@ pub enum Hello<Command = ()> {
     /// Answered by `Result<()>`. After that the socket carries the calls of
     /// `multitrans-queue-protocol`. A shell passes its secret, which lets it run global
     /// transactions.
-    Queue { shell: Option<Secret> },
+    Queue {
+        shell: Option<Secret>,
+    },
+    Diversion(DiversionHello),
 }
 
 /// The answer to a caller that opens a session. Two descriptors come with it: the session's memory,

@@ -7,6 +7,7 @@
 
 pub mod constants;
 pub mod control;
+pub mod diversion;
 pub mod endpoint;
 mod error;
 mod frame;

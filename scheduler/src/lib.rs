@@ -10,7 +10,7 @@
 //! | `supervisor` | Starts shells, and ends what they leave behind |
 //! | `store` | Keeps the store process running, and holds bills while it is down |
 //! | `audit` | Counts conversations for the audit trail, and bounds the entries that wait for the store |
-//! | `grant`, `launch_spec` | What admission hands to the dispatcher |
+//! | `grant`, `launch_spec`, `diversion` | What admission hands to the dispatcher |
 //! | `policy` | Decides which shell serves which request. It has no I/O and no clock |
 //! | `directory` | Accounts and groups, from NSS and PAM |
 //! | `source`, `connections`, `programs`, `blocking` | Where the settings come from, limits on connections, our other programs, and calls that may block |
@@ -23,6 +23,7 @@ mod check;
 mod connections;
 mod directory;
 mod dispatcher;
+mod diversion;
 mod grant;
 mod init;
 mod launch_spec;
@@ -64,6 +65,9 @@ pub fn main() -> ExitCode {
             init::run().unwrap_or_else(|error| exit_with(Err(error)))
         }
         (Some("serve"), _) => exit_with(serve(option("--config"), option("--socket"))),
+        (Some("dev"), [_, socket, state_dir]) => {
+            exit_with(serve_developer(socket.into(), state_dir.into()))
+        }
         (Some("check"), _) => exit_with(check::run(option("--config")).map(drop)),
         (Some("check-connect"), _) => exit_with(check::run_and_connect(option("--config"))),
         (Some("migrate"), _) => exit_with(migrate(option("--config"))),
@@ -87,6 +91,15 @@ fn serve(config: Option<PathBuf>, socket: Option<PathBuf>) -> anyhow::Result<()>
     let variable =
         std::env::var_os(SOCKET_VARIABLE).filter(|path| !path.is_empty() && config.is_none());
     let source = Source::find(config, socket.or(variable.map(PathBuf::from)))?;
+    let settings = source.load()?;
+    logging::start(settings.config.log_format)?;
+    server::serve(source, settings)
+}
+
+/// The scheduler that `multitrans dev` starts for itself, and that ends with it.
+fn serve_developer(socket: PathBuf, state_dir: PathBuf) -> anyhow::Result<()> {
+    rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::TERM))?;
+    let source = Source::for_developer(socket, state_dir);
     let settings = source.load()?;
     logging::start(settings.config.log_format)?;
     server::serve(source, settings)

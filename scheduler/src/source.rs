@@ -1,6 +1,7 @@
 //! Where a scheduler's settings come from.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
 use multitrans_process::directory::own_user;
@@ -15,6 +16,9 @@ pub struct Source {
     pub file: Option<PathBuf>,
     /// Overrides the settings' socket.
     socket: Option<PathBuf>,
+    /// The state directory of a scheduler that `multitrans dev` has started. That one has no
+    /// profiles and starts no shells, and serves only the user who started it, even root.
+    developer_state: Option<PathBuf>,
 }
 
 impl Source {
@@ -31,7 +35,20 @@ impl Source {
         Ok(Self {
             file: file.map(std::path::absolute).transpose()?,
             socket: socket.map(std::path::absolute).transpose()?,
+            developer_state: None,
         })
+    }
+
+    pub fn for_developer(socket: PathBuf, state_dir: PathBuf) -> Self {
+        Self {
+            file: None,
+            socket: Some(socket),
+            developer_state: Some(state_dir),
+        }
+    }
+
+    pub fn is_for_developer(&self) -> bool {
+        self.developer_state.is_some()
     }
 
     fn usual_file() -> Option<PathBuf> {
@@ -54,6 +71,13 @@ impl Source {
 
     /// May block.
     pub fn load(&self) -> anyhow::Result<Settings> {
+        if let Some((socket, state_dir)) = self.socket.clone().zip(self.developer_state.clone()) {
+            let mut settings = multitrans_profiles::built_in(socket, state_dir, None);
+            settings.profiles.clear();
+            settings.config.pam_service = None;
+            settings.config.drain_timeout = Duration::from_secs(2);
+            return Ok(settings);
+        }
         let own = own_user()?;
         let mut settings = match &self.file {
             Some(file) => {

@@ -39,6 +39,7 @@ mod attached;
 mod caller;
 mod client;
 mod conversation;
+mod diversion;
 mod events;
 mod handover;
 mod identity;
@@ -56,6 +57,7 @@ mod shell;
 mod spin;
 #[cfg(feature = "transactions")]
 pub mod syncpoint;
+pub mod testing;
 mod user;
 
 pub use allocate::Allocate;
@@ -79,6 +81,7 @@ pub mod internal {
 
     pub use crate::allocate::AllocateExt;
     pub use crate::conversation::{ConversationExt, RelayExt, StdioExt};
+    pub use crate::diversion::{has_registered_test, is_diverted, register_test, unregister_test};
     pub use crate::loopback::loopback;
     pub use crate::shell::ShellExt;
     #[cfg(feature = "transactions")]

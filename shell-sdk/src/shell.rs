@@ -18,6 +18,7 @@ use multitrans_protocol::message;
 
 use crate::attached::Attached;
 use crate::conversation::Conversation;
+use crate::diversion;
 use crate::events::{Events, Token};
 use crate::handover::Handover;
 use crate::intake::Intake;
@@ -87,6 +88,8 @@ pub struct Shell {
     /// How many conversations it has begun.
     served: u64,
     current: Option<(Arc<Attached>, Conversation)>,
+    /// Under a diversion, the scheduler counts this process as the shell until this closes.
+    _diversion: Option<PrivateFd>,
 }
 
 impl Shell {
@@ -95,11 +98,17 @@ impl Shell {
     pub fn start() -> Result<Self> {
         let not_scheduled = || {
             ErrorKind::NotScheduled.because(
-                "a multitrans scheduler must start it, and it makes one shell; name it as the `program` of a profile",
+                "a multitrans scheduler must start it, and it makes one shell; name it as the `program` of a profile, or run it with `multitrans dev -- PROGRAM`",
             )
         };
-        std::env::var_os(SHELL_VARIABLE).ok_or_else(not_scheduled)?;
-        let link = inherited::take(LINK_DESCRIPTOR).map_err(|_| not_scheduled())?;
+        let (link, diversion) = match diversion::accept()? {
+            Some((link, connection)) => (link, Some(connection)),
+            None => {
+                std::env::var_os(SHELL_VARIABLE).ok_or_else(not_scheduled)?;
+                let link = inherited::take(LINK_DESCRIPTOR).map_err(|_| not_scheduled())?;
+                (link, None)
+            }
+        };
         let (mut packet, mut descriptors) = (vec![0; MAX_PACKET], Vec::new());
         let length =
             socket::receive(&link, &mut packet, &mut descriptors).map_err(|_| not_scheduled())?;
@@ -107,7 +116,9 @@ impl Shell {
         let [memory, output] =
             <[OwnedFd; 2]>::try_from(descriptors).map_err(|_| not_scheduled())?;
         // The lifeline must stay open for as long as the process lives.
-        std::mem::forget(PrivateFd::from(inherited::take(LIFELINE_DESCRIPTOR)?));
+        if diversion.is_none() {
+            std::mem::forget(PrivateFd::from(inherited::take(LIFELINE_DESCRIPTOR)?));
+        }
         if config.switches {
             capabilities::confine_to_this_process()?;
         }
@@ -126,6 +137,7 @@ impl Shell {
             event_came_last: false,
             served: 0,
             current: None,
+            _diversion: diversion,
         })
     }
 
@@ -219,7 +231,9 @@ impl Shell {
 
     /// The request that the last wait for work brought, until the next wait or return.
     pub fn transaction(&mut self) -> Option<Transaction<'_>> {
-        self.current.is_some().then_some(Transaction(self))
+        self.current
+            .is_some()
+            .then_some(Transaction(Served::By(self)))
     }
 
     /// Runs `handler` on each request, until the shell must end. An error abends that
@@ -230,15 +244,7 @@ impl Shell {
     ) -> Result<()> {
         loop {
             match self.get_transaction()? {
-                Outcome::Request(mut transaction) => {
-                    let mut result = handler(&mut transaction);
-                    if result.is_ok() && transaction.state().has_turn() {
-                        result = transaction.deallocate().map_err(Into::into);
-                    }
-                    if let Err(error) = result {
-                        transaction.abend(&with_causes(&*error));
-                    }
-                }
+                Outcome::Request(mut transaction) => transaction.run(&mut handler),
                 Outcome::Event(_) | Outcome::NoWork => {}
                 Outcome::MustEnd => return Ok(()),
             }
@@ -254,7 +260,7 @@ impl Shell {
 
     fn outcome(&mut self, found: Found) -> Outcome<'_> {
         match found {
-            Found::Request => Outcome::Request(Transaction(self)),
+            Found::Request => Outcome::Request(Transaction(Served::By(self))),
             Found::Event(token) => Outcome::Event(token),
             Found::NoWork => Outcome::NoWork,
             Found::MustEnd => Outcome::MustEnd,
@@ -467,12 +473,36 @@ impl Drop for Shell {
 
 /// The request that the shell is serving. It dereferences to its [`Conversation`].
 #[derive(Debug)]
-pub struct Transaction<'shell>(&'shell mut Shell);
+pub struct Transaction<'shell>(pub(crate) Served<'shell>);
+
+#[derive(Debug)]
+pub(crate) enum Served<'shell> {
+    By(&'shell mut Shell),
+    /// In a unit test, which has no shell.
+    Alone(&'shell mut Conversation, Option<&'shell User>),
+}
 
 impl Transaction<'_> {
+    /// Runs `handler`, and ends the conversation as [`Shell::serve`] says.
+    pub(crate) fn run(
+        &mut self,
+        handler: impl FnOnce(&mut Self) -> Result<(), Box<dyn std::error::Error>>,
+    ) {
+        let mut result = handler(self);
+        if result.is_ok() && self.state().has_turn() {
+            result = self.deallocate().map_err(Into::into);
+        }
+        if let Err(error) = result {
+            self.abend(&with_causes(&*error));
+        }
+    }
+
     /// Who sent the request, as the scheduler authenticated them. `None` if it has no user.
     pub fn user(&self) -> Option<&User> {
-        let (session, _) = self.0.current.as_ref()?;
+        let (session, _) = match &self.0 {
+            Served::By(shell) => shell.current.as_ref()?,
+            Served::Alone(_, user) => return *user,
+        };
         session.context.as_ref().map(|context| &context.public)
     }
 
@@ -482,7 +512,10 @@ impl Transaction<'_> {
     ///
     /// While a thread that a request has started lives, only the calling thread takes those ids.
     pub fn as_generic<T>(&mut self, work: impl FnOnce() -> T) -> T {
-        let handover = self.0.handover.as_mut().expect("made before any request");
+        let Served::By(shell) = &mut self.0 else {
+            return work();
+        };
+        let handover = shell.handover.as_mut().expect("made before any request");
         handover.as_generic(work)
     }
 }
@@ -491,23 +524,19 @@ impl Deref for Transaction<'_> {
     type Target = Conversation;
 
     fn deref(&self) -> &Conversation {
-        &self
-            .0
-            .current
-            .as_ref()
-            .expect("a transaction has a conversation")
-            .1
+        match &self.0 {
+            Served::By(shell) => &shell.current.as_ref().expect("a request is in hand").1,
+            Served::Alone(conversation, _) => conversation,
+        }
     }
 }
 
 impl DerefMut for Transaction<'_> {
     fn deref_mut(&mut self) -> &mut Conversation {
-        &mut self
-            .0
-            .current
-            .as_mut()
-            .expect("a transaction has a conversation")
-            .1
+        match &mut self.0 {
+            Served::By(shell) => &mut shell.current.as_mut().expect("a request is in hand").1,
+            Served::Alone(conversation, _) => conversation,
+        }
     }
 }
 

@@ -29,6 +29,12 @@ struct Cli {
 enum Command {
     Gateway(Gateway),
     Relay(Relay),
+    /// `multitrans dev --http` starts this.
+    Dev {
+        port: u16,
+        user: String,
+        tp: String,
+    },
 }
 
 fn main() -> ExitCode {
@@ -36,6 +42,12 @@ fn main() -> ExitCode {
     multitrans_daemon::exit_with(match command {
         Command::Gateway(gateway) => gateway.run(socket),
         Command::Relay(relay) => relay.run(),
+        Command::Dev { port, user, tp } => multitrans_gateway::serve_developer(
+            socket.unwrap_or_else(default_socket),
+            port,
+            &user,
+            tp,
+        ),
     })
 }
 

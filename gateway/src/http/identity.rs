@@ -20,6 +20,8 @@ pub struct Remote {
     /// Where a user's requests come from, for PAM and the audit trail.
     pub origin: Arc<str>,
     certificate: Option<ClientCertificate>,
+    /// The user of every request, under `multitrans dev`.
+    developer: Option<String>,
 }
 
 impl Remote {
@@ -30,6 +32,14 @@ impl Remote {
             is_tls,
             origin: origin_of(peer),
             certificate,
+            developer: None,
+        }
+    }
+
+    pub fn developer(peer: Peer, user: &str) -> Self {
+        Self {
+            developer: Some(user.into()),
+            ..Self::plain(peer)
         }
     }
 
@@ -40,6 +50,7 @@ impl Remote {
             is_tls,
             origin: origin_of(peer),
             certificate,
+            developer: None,
         }
     }
 
@@ -58,6 +69,12 @@ impl Remote {
         config: &LiveConfig,
         headers: &HeaderMap,
     ) -> Result<Option<String>, ErrorResponse> {
+        if let Some(developer) = &self.developer {
+            return match names_loopback(headers) {
+                true => Ok(Some(developer.clone())),
+                false => Err(forbidden("call this address as localhost or 127.0.0.1")),
+            };
+        }
         if let Some((certificate, acceptor)) = self.certificate.as_ref().zip(config.https.as_ref())
             && !acceptor.is_still_trusted(certificate)
         {
@@ -90,6 +107,14 @@ fn origin_of(peer: Peer) -> Arc<str> {
         // Only the proxy names users on a Unix socket, and its clients must not count as local.
         Peer::Local { .. } => "proxy".into(),
     }
+}
+
+/// A site can point a name of its own at loopback, and its pages then count as of the same origin.
+fn names_loopback(headers: &HeaderMap) -> bool {
+    let host = headers.get(hyper::header::HOST).map(|it| it.as_bytes());
+    let host = host.and_then(|host| hyper::http::uri::Authority::try_from(host).ok());
+    let is_loopback = |name: &str| matches!(name, "localhost" | "127.0.0.1" | "[::1]");
+    host.is_some_and(|host| is_loopback(&host.host().to_ascii_lowercase()))
 }
 
 fn forbidden(message: impl Into<String>) -> ErrorResponse {

@@ -125,6 +125,7 @@ fn each_profile_key_reaches_its_field() {
         program = ["../tp", "--spool", "spool"]
         allow_users = ["backup", "*"]
         allow_groups = ["staff"]
+        developers = ["janet"]
         allow_setuid_programs = true
         working_directory = "work"
         umask = "0077"
@@ -168,6 +169,7 @@ fn each_profile_key_reaches_its_field() {
         allow_everyone: true,
         allow_users: vec!["backup".into()],
         allow_groups: vec!["staff".into()],
+        developers: vec!["janet".into()],
         allow_setuid_programs: true,
         environment: [("LANG".into(), "C.UTF-8".into())].into(),
         working_directory: Some(site.path("profiles/work")),

@@ -3,6 +3,7 @@
 //! The SDKs and the command line are built on this. It is not meant for users' programs.
 #![forbid(unsafe_code)]
 
+pub mod diversion;
 pub mod interruption;
 
 use std::io;

@@ -182,7 +182,7 @@ impl Admission {
             }
         };
         match &account.user {
-            user if user.uid == 0 => Err(not_allowed(
+            user if user.uid == 0 && self.only_user.is_none() => Err(not_allowed(
                 "no request runs as root; name an ordinary user",
             )),
             user if self.only_user.is_none() && !has_usable_ids(user) => Err(not_allowed(format!(

@@ -208,12 +208,7 @@ impl Registry {
         unreadable: Unreadable,
         snapshot: &Arc<DirectorySnapshot>,
         replace: Replace<'_>,
-    ) -> (ProfileCatalog, Vec<(ClassId, String, Class)>) {
-        let classes = config
-            .classes
-            .iter()
-            .map(|(name, class)| (self.class_id(name), name.clone(), class.clone()))
-            .collect();
+    ) -> ProfileCatalog {
         let mut old = std::mem::take(&mut self.tps);
         let serving = || {
             previous
@@ -308,19 +303,22 @@ impl Registry {
         }
         problems.extend(snapshot.level_problems(&configured));
         let trusted = snapshot.exclusions.trusted.iter().copied().collect();
-        (
-            ProfileCatalog {
-                config,
-                entries,
-                by_name,
-                snapshot: snapshot.clone(),
-                trusted,
-                configured,
-                unreadable,
-                problems,
-            },
-            classes,
-        )
+        ProfileCatalog {
+            config,
+            entries,
+            by_name,
+            snapshot: snapshot.clone(),
+            trusted,
+            configured,
+            unreadable,
+            problems,
+        }
+    }
+
+    pub fn classes(&mut self, config: &Config) -> Vec<(ClassId, String, Class)> {
+        (config.classes.iter())
+            .map(|(name, class)| (self.class_id(name), name.clone(), class.clone()))
+            .collect()
     }
 
     fn class_id(&mut self, name: &str) -> ClassId {
@@ -354,7 +352,7 @@ impl Registry {
             }
             old => {
                 let (id, version) = old.map_or_else(
-                    || (self.new_id(profile), 1),
+                    || (self.new_id(&profile.class), 1),
                     |old| (old.tp.id, old.tp.version + 1),
                 );
                 if let Some(members) = &members {
@@ -378,10 +376,10 @@ impl Registry {
         })
     }
 
-    fn new_id(&mut self, profile: &Profile) -> TpId {
+    pub fn new_id(&mut self, class: &str) -> TpId {
         self.serials += 1;
         TpId {
-            class: self.class_id(&profile.class),
+            class: self.class_id(class),
             serial: self.serials,
         }
     }

@@ -7,7 +7,7 @@ use multitrans_protocol::control::{Principal, Target};
 use serde_json::{Value, json};
 
 use super::authorize::tp_name;
-use super::{Admission, AllocateRequest, Doubt, Rights};
+use super::{Admission, AllocateRequest, Doubt, Rights, Via};
 
 impl Admission {
     /// Summarizes every profile for an operator, and for anyone else the profiles that they may
@@ -21,6 +21,7 @@ impl Admission {
                 principal: Principal::Myself,
                 origin: None,
                 doubt: Doubt::Refuse,
+                via: Via::Caller,
             };
             if rights.operator
                 || self
@@ -67,6 +68,7 @@ impl Admission {
             principal: user.map_or(Principal::Myself, Principal::User),
             origin: None,
             doubt: Doubt::Refuse,
+            via: Via::Caller,
         };
         let authorization = self
             .authorize_fresh(&catalog, &request)

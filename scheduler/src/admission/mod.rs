@@ -5,6 +5,7 @@ mod catalog;
 mod ceilings;
 mod check;
 mod choice;
+mod diversions;
 mod explain;
 mod parties;
 mod snapshot;
@@ -23,6 +24,8 @@ pub use self::authorize::Doubt;
 pub use self::catalog::Replace;
 use self::catalog::{ProfileCatalog, Registry, Unreadable};
 pub use self::check::check;
+use self::diversions::Diversions;
+pub use self::diversions::Via;
 use self::snapshot::DirectorySnapshot;
 use crate::blocking;
 use crate::directory::{Account, Directory, Query};
@@ -40,6 +43,7 @@ pub struct AllocateRequest {
     /// This comes from [`Admission::origin`].
     pub origin: Option<Arc<str>>,
     pub doubt: Doubt,
+    pub via: Via,
 }
 
 /// What someone who runs an operator's command may see and do.
@@ -57,6 +61,7 @@ struct State {
     grants: HashMap<AllocateRequest, Arc<Grant>>,
     /// Older grants that sessions still hold.
     outstanding: Vec<(AllocateRequest, Arc<Grant>)>,
+    diversions: Diversions,
 }
 
 pub struct Admission {
@@ -99,6 +104,7 @@ impl Admission {
                 registry: Registry::default(),
                 grants: HashMap::new(),
                 outstanding: Vec::new(),
+                diversions: Diversions::default(),
             }),
             updating: tokio::sync::Mutex::new(()),
         })
@@ -179,14 +185,16 @@ impl Admission {
         }
         loop {
             let catalog = self.catalog();
+            let generation = self.state().diversions.generation;
+            let authorization = self.authorize_fresh(&catalog, &request).await;
             let Authorization {
                 entry,
                 account,
                 anonymous,
                 ..
-            } = self.authorize_fresh(&catalog, &request).await?;
+            } = self.apply_diversion(&catalog, &request, authorization)?;
             let mut state = self.state();
-            if !Arc::ptr_eq(&state.catalog, &catalog) {
+            if !Arc::ptr_eq(&state.catalog, &catalog) || state.diversions.generation != generation {
                 continue;
             }
             let tp = entry.tp.clone()?;
@@ -206,8 +214,10 @@ impl Admission {
 
     /// Checks a request without opening a session. Returns its profile and the account it runs as.
     pub async fn check(&self, request: &AllocateRequest) -> Result<(Arc<Profile>, Arc<Account>)> {
+        let catalog = self.catalog();
+        let authorization = self.authorize_fresh(&catalog, request).await;
         let Authorization { entry, account, .. } =
-            self.authorize_fresh(&self.catalog(), request).await?;
+            self.apply_diversion(&catalog, request, authorization)?;
         Ok((entry.profile.clone(), account))
     }
 
@@ -377,7 +387,7 @@ impl Admission {
         let (catalog, grants, changes) = {
             let state = &mut *self.state();
             let before = state.registry.specs();
-            let (catalog, classes) = state.registry.rebuild(
+            let catalog = state.registry.rebuild(
                 &state.catalog,
                 config,
                 profiles,
@@ -386,10 +396,9 @@ impl Admission {
                 replace,
             );
             state.catalog = Arc::new(catalog);
-            let specs = state.registry.specs();
-            let changes = catalog::changes(&before, &specs);
+            let changes = catalog::changes(&before, &state.registry.specs());
             self.epoch.advance();
-            self.dispatcher.send(Message::Configure { classes, specs });
+            self.dispatcher.send(state.configuration());
             // New sessions are authorized anew from here on, while the old sessions' grants are
             // rechecked.
             let grants: Vec<_> = state
@@ -422,8 +431,7 @@ impl Admission {
         let worth_checking = grant.take_used() || !matches!(request.principal, Principal::User(_));
         let holds = worth_checking
             && self
-                .authorize(catalog, &request)
-                .await
+                .apply_diversion(catalog, &request, self.authorize(catalog, &request).await)
                 .is_ok_and(|authorization| {
                     authorization.entry.tp == Ok(grant.tp)
                         && authorization.account.serial == grant.account.serial

@@ -111,6 +111,7 @@ impl DirectorySnapshot {
                 .generic_id
                 .iter()
                 .chain(&profile.allow_users)
+                .chain(&profile.developers)
                 .chain(snapshot.listed_members(profile))
         });
         let users = named
@@ -411,7 +412,9 @@ impl DirectorySnapshot {
             .allow_groups
             .iter()
             .map(|name| ("allow_groups", "group", name, Query::Group(name.clone())));
-        let unknown = users.chain(groups).filter(|(.., query)| {
+        let developers = (profile.developers.iter())
+            .map(|name| ("developers", "account", name, Query::User(name.clone())));
+        let unknown = users.chain(groups).chain(developers).filter(|(.., query)| {
             matches!(self.answers.get(query), Some(Ok(Answer::Unknown { .. })))
         });
         unknown

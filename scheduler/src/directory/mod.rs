@@ -60,6 +60,10 @@ pub fn own_account() -> io::Result<Option<Arc<Account>>> {
     Ok(directory::own_user()?.map(Account::new))
 }
 
+pub fn root_account() -> io::Result<Option<Arc<Account>>> {
+    Ok(directory::user_by_uid(0)?.found().map(Account::new))
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Query {
     Uid(u32),

@@ -95,10 +95,10 @@ impl Accounting {
 
     /// The part of a reported CPU time that is billed. A multi-trans shell's report is trusted,
     /// since its users can't alter it. For any other shell one user pays for the whole process, as
-    /// the kernel measures it: see [`Self::meter`].
+    /// the kernel measures it: see [`Self::meter`]. A developer's own process is not billed for.
     fn billable_cpu(shell: &mut ShellHandle, cpu: Duration) -> Duration {
         shell.has_run = true;
-        if !shell.is_shared() {
+        if !shell.is_shared() || shell.spec.diversion.is_some() {
             return Duration::ZERO;
         }
         shell.cpu_billed = shell.cpu_billed.saturating_add(cpu);

@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use multitrans_operator_protocol::AuditEvent;
 use multitrans_os::socket;
+use multitrans_profiles::Io;
 use multitrans_protocol::control::Welcome;
 use multitrans_protocol::gate::{LeaseId, Phase};
 use multitrans_protocol::link::SessionId;
@@ -261,7 +262,7 @@ impl Dispatcher {
         let welcome = Welcome {
             session: id,
             tp: spec.profile.name.clone(),
-            stdio: spec.tp.kind == TpKind::Launcher,
+            stdio: spec.profile.io == Io::Stdio,
             remote: spec.profile.is_relay,
         };
         self.poller

@@ -24,6 +24,7 @@ use super::reports::Conversation;
 use super::sessions::SessionHandle;
 use super::{Dispatcher, EventSource};
 use crate::directory::Account;
+use crate::diversion::NAME_SUFFIX;
 use crate::launch_spec::LaunchSpec;
 use crate::policy::{Blocker, Pool, Request, ShellId, Time, TpKind};
 use crate::supervisor::{Exit, LaunchJob, Process, SchedParams};
@@ -219,7 +220,9 @@ impl Dispatcher {
         let Some((spec, owner)) = spec.zip(owner) else {
             return self.policy.class(id.class()).never_started(id);
         };
-        if pool.owner.is_some() && self.pipes.are_held_by(owner.user.uid) {
+        if (pool.owner.is_some() || spec.diversion.is_some())
+            && self.pipes.are_held_by(owner.user.uid)
+        {
             let error = ErrorKind::TryLater.because(
                 "processes of this user keep the output of earlier shells locked; end them",
             );
@@ -250,7 +253,7 @@ impl Dispatcher {
         rustix::rand::getrandom(&mut secret, rustix::rand::GetRandomFlags::empty())?;
         let (profile, secret) = (&spec.profile, Secret(u128::from_ne_bytes(secret)));
         let config = ShellConfig {
-            tp: profile.name.clone(),
+            tp: profile.name.trim_end_matches(NAME_SUFFIX).into(),
             schedule: spec.schedule(),
             own_user: owner.user.clone(),
             switches: !spec.ceilings.is_empty(),
@@ -367,12 +370,21 @@ impl Dispatcher {
         self.poller.remove(&shell.socket);
         let reason = self.settle_shell(&mut shell, &exit);
         let tp = &shell.spec.profile.name;
-        let error =
-            ErrorKind::Abended.because(format!("{tp} {}; see `multitrans logs {tp}`", exit.how));
+        let error = ErrorKind::Abended.because(match shell.spec.diversion {
+            Some(_) => format!("{tp} {}; see the terminal that it runs in", exit.how),
+            None => format!("{tp} {}; see `multitrans logs {tp}`", exit.how),
+        });
         for attached in shell.attached.values() {
             self.fail_conversation(&attached.session, attached.lease, &error);
         }
         let class = self.policy.class(id.class());
+        if let Some(diversion) = &shell.spec.diversion {
+            // The developer decides what is a failure, so no end brings a back-off or a penalty.
+            class.end_shells(self.now, |shell| shell.id == id);
+            if let Some((process, record)) = shell.process.as_ref().zip(class.shell(id)) {
+                diversion.shell_removed(process.pid(), record.served > 0);
+            }
+        }
         let expected = class.shell(id).is_some_and(|shell| !shell.is_live());
         let pid = shell.process.as_ref().map(|process| process.pid());
         let if_unused = (exit.refusal).unwrap_or_else(|| ErrorKind::StartFailed.because(reason));

@@ -1,5 +1,7 @@
 //! A snapshot of the classes, shells and conversations, for one viewer.
 
+use std::collections::BTreeSet;
+
 use multitrans_operator_protocol::{
     ClassStatus, ConversationState, ConversationStatus, ShellState, ShellStatus, Status,
 };
@@ -26,6 +28,15 @@ impl Dispatcher {
             .filter(|class| !class.name.is_empty())
         {
             self.describe_class(class, only_of, &mut status);
+        }
+        // A diversion's shell and conversation are shown, but its class is not.
+        let diverted = self
+            .shells
+            .values()
+            .filter(|it| it.spec.diversion.is_some());
+        for class in BTreeSet::from_iter(diverted.map(|shell| shell.id.class())) {
+            self.describe_class(&self.policy.classes()[class.0], only_of, &mut status);
+            status.classes.pop();
         }
         for session in self.sessions.open.values() {
             let (Some(spec), Some(request)) =
@@ -125,7 +136,8 @@ impl Dispatcher {
                     user.map_or("a caller", |account| &account.user.name)
                 ));
             }
-            if only_of.is_none_or(|uid| shell.is_shared() || shell.owner.user.uid == uid) {
+            let is_public = shell.is_shared() && shell.spec.diversion.is_none();
+            if only_of.is_none_or(|uid| is_public || shell.owner.user.uid == uid) {
                 status.shells.push(ShellStatus {
                     pid,
                     tp: tp.clone(),

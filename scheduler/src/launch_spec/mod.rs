@@ -11,6 +11,7 @@ use multitrans_protocol::link;
 
 use self::ceiling::Ceiling;
 use crate::directory::Account;
+use crate::diversion::Diversion;
 use crate::policy::{Tp, TpId, TpKind};
 
 #[derive(Debug)]
@@ -20,6 +21,8 @@ pub struct LaunchSpec {
     pub generic: Option<Arc<Account>>,
     /// Only the multi-trans shells of a root scheduler have ceilings. Each shell has one of them.
     pub ceilings: Vec<Arc<Ceiling>>,
+    /// The shells are a developer's own processes.
+    pub diversion: Option<Arc<Diversion>>,
 }
 
 impl LaunchSpec {
@@ -42,11 +45,26 @@ impl LaunchSpec {
             profile,
             generic,
             ceilings,
+            diversion: None,
         })
     }
 
+    /// Whatever its schedule type, a diversion is kept like a multi-trans TP whose generic ID is the
+    /// developer, so that its shell can start before a request comes.
+    pub fn diverted(
+        id: TpId,
+        profile: Arc<Profile>,
+        developer: Arc<Account>,
+        diversion: Arc<Diversion>,
+    ) -> Arc<Self> {
+        let mut spec = Self::new(id, 1, profile, Some(developer), Vec::new());
+        let new = Arc::get_mut(&mut spec).expect("just made");
+        (new.tp.kind, new.diversion) = (TpKind::Shared, Some(diversion));
+        spec
+    }
+
     pub fn schedule(&self) -> link::Schedule {
-        schedule_of(&self.profile)
+        (self.diversion.as_ref()).map_or(schedule_of(&self.profile), |it| it.schedule)
     }
 
     pub fn working_directory(&self, user: &User) -> WorkingDirectory {

@@ -62,6 +62,8 @@ fn callers(profile: &Profile) -> String {
             .iter()
             .map(|name| format!("group {name}")),
     );
+    let developers = profile.developers.iter();
+    callers.extend(developers.map(|name| format!("developer {name}")));
     callers.extend(profile.anonymous.then(|| "requests without a user".into()));
     callers.extend(
         profile

@@ -2,6 +2,7 @@
 
 use multitrans_operator_protocol::{AuditEvent, AuditKind, ClassChange, Command, Party, Reloaded};
 use multitrans_protocol::control::{Hello, Origin, Principal, Target};
+use multitrans_protocol::diversion::DiversionHello;
 use multitrans_protocol::{Error, Result};
 use multitrans_store_protocol::audit::Entry;
 
@@ -33,6 +34,13 @@ impl Attempt {
     /// A connection that has not said what it wants.
     pub fn connect() -> Self {
         Self::new("connect")
+    }
+
+    pub fn on_tp(action: &str, tp: &str) -> Self {
+        Self {
+            tp: Some(tp.into()),
+            ..Self::new(action)
+        }
     }
 
     fn call(target: &Target, principal: &Principal) -> Self {
@@ -87,6 +95,10 @@ impl Attempt {
             }
             Hello::Operate(command) => Self::command(command),
             Hello::Queue { .. } => Self::new("queue"),
+            Hello::Diversion(DiversionHello::Register(registration)) => {
+                Self::on_tp("divert", &registration.tp)
+            }
+            Hello::Diversion(DiversionHello::Accept(_)) => Self::new("divert"),
         }
     }
 }

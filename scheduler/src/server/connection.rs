@@ -21,7 +21,7 @@ use super::Server;
 use super::audit::Attempt;
 use super::handshakes::Handshake;
 use super::operate::Answer;
-use crate::admission::{AllocateRequest, Doubt};
+use crate::admission::{AllocateRequest, Doubt, Via};
 use crate::connections::ConnectionPermit;
 use crate::dispatcher::{AdmittedConnection, Message};
 use crate::store::without_secrets;
@@ -117,6 +117,10 @@ impl Server {
                 origin,
             }) => {
                 let host = origin.as_ref().and_then(Origin::host).map(str::to_owned);
+                // A nested call must not be diverted for having cleared its environment.
+                let may_be_nested = from_shell || self.admission.has_diversions(peer.uid());
+                let parent =
+                    (peer.pid()).and_then(|pid| self.supervisor.shell_of(pid, may_be_nested));
                 let admitted = async {
                     let request = AllocateRequest {
                         peer: peer.uid(),
@@ -124,17 +128,18 @@ impl Server {
                         principal,
                         origin: self.admission.origin(peer.uid(), host)?,
                         doubt: Doubt::Refuse,
+                        via: parent.map_or(Via::Caller, |_| Via::Shell),
                     };
-                    self.admission.admit(request).await
+                    let grant = self.admission.admit(request).await?;
+                    let pid = peer.pid().filter(|_| from_shell);
+                    let parent = self.parent_for(&grant, pid, parent)?;
+                    Ok((grant, parent))
                 };
                 match admitted.await {
-                    Ok(grant) => {
+                    Ok((grant, parent)) => {
                         let Ok(socket) = stream.into_std().map(OwnedFd::from) else {
                             return;
                         };
-                        let parent = peer
-                            .pid()
-                            .and_then(|pid| self.supervisor.shell_of(pid, from_shell));
                         let turn = match is_exempt {
                             true => None,
                             false => Some(permit.turn_to_open().await),
@@ -158,6 +163,10 @@ impl Server {
                     .await
             }
             Ok(Hello::Queue { shell }) => self.join_queue(&stream, permit, is_exempt, shell).await,
+            Ok(Hello::Diversion(hello)) => {
+                self.attend_developer(&mut stream, permit, &mut handshake, hello)
+                    .await
+            }
             Err(error) => Err(error),
         };
         if let Err(error) = outcome {

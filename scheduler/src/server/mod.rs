@@ -4,6 +4,7 @@ mod access;
 mod audit;
 mod caps;
 mod connection;
+mod diversions;
 mod handshakes;
 mod listener;
 mod lock;
@@ -32,7 +33,7 @@ use self::listener::Listener;
 use crate::admission::{Admission, Replace};
 use crate::blocking;
 use crate::connections::Connections;
-use crate::directory::own_account;
+use crate::directory::{own_account, root_account};
 use crate::dispatcher::{self, Handle, Message};
 use crate::programs::Programs;
 use crate::store::{self, Epoch, Starter, Store};
@@ -148,16 +149,23 @@ impl Server {
         open_files: Rlimit,
     ) -> anyhow::Result<Arc<Self>> {
         let config = &settings.config;
-        let only_user = own_account().context("can't look up this user")?;
+        let only_user = match own_account().context("can't look up this user")? {
+            None if source.is_for_developer() => {
+                Some(root_account()?.context("root has no account")?)
+            }
+            own => own,
+        };
         let shell_oom_score = supervisor::protect_from_oom_killer();
         let (programs, epoch) = (Arc::new(Programs::open()), Arc::new(Epoch::new()?));
         // This may move the scheduler to a cgroup of its own, and the store must follow it there.
-        let cgroups = Cgroups::claim(&config.state_dir).inspect_err(|error| {
-            tracing::info!("no cgroup is delegated ({error}); using process groups and rlimits")
+        let cgroups = (!source.is_for_developer()).then(|| {
+            Cgroups::claim(&config.state_dir).inspect_err(|error| {
+                tracing::info!("no cgroup is delegated ({error}); using process groups and rlimits")
+            })
         });
         let supervisor = Arc::new(Supervisor::new(
             listener.path().to_owned(),
-            cgroups.ok(),
+            cgroups.and_then(Result::ok),
             open_files,
             programs.clone(),
             shell_oom_score,
@@ -241,6 +249,7 @@ impl Server {
         self.stopping.store(true, Ordering::Relaxed);
         let (done, mut drained) = oneshot::channel();
         self.dispatcher.send(Message::Stop(done));
+        self.admission.end_diversions();
         let finished = tokio::select! {
             _ = &mut drained => true,
             () = hurry => false,

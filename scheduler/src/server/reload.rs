@@ -27,13 +27,17 @@ impl Server {
         for warning in &loaded.warnings {
             tracing::warn!("{warning}");
         }
-        let (config, profiles) = (self.admission.config(), self.admission.profiles());
-        self.store.configure(config, &profiles).await;
+        self.configure_store().await;
         for problem in self.admission.problems() {
             tracing::error!("a profile was not loaded:\n{problem}");
             loaded.problems.push(problem.to_string());
         }
         loaded
+    }
+
+    pub(super) async fn configure_store(&self) {
+        let (config, profiles) = (self.admission.config(), self.admission.durable_profiles());
+        self.store.configure(config, &profiles).await;
     }
 
     pub(super) async fn reload(&self, replace: Replace<'_>) -> Result<Reloaded> {

@@ -26,7 +26,7 @@ use tokio::time::timeout;
 use super::audit::Attempt;
 use super::connection::PEER_TIMEOUT;
 use super::{ACCEPT_PAUSE, Server};
-use crate::admission::{AllocateRequest, Doubt};
+use crate::admission::{AllocateRequest, Doubt, Via};
 use crate::blocking;
 use crate::dispatcher::{AdmittedConnection, Message};
 use crate::store::without_secrets;
@@ -114,7 +114,7 @@ impl Server {
                 target, principal, ..
             })) => self.open_delivery_session(&stream, target, principal).await,
             Ok(Ok(Hello::Operate(query))) => self.answer_query(&mut stream, query).await,
-            Ok(Ok(Hello::Queue { .. })) | Ok(Err(_)) | Err(_) => return,
+            Ok(Ok(Hello::Queue { .. } | Hello::Diversion(_))) | Ok(Err(_)) | Err(_) => return,
         };
         if let Err(error) = result {
             let _ = stream
@@ -140,6 +140,7 @@ impl Server {
             principal,
             origin: None,
             doubt: Doubt::Wait,
+            via: Via::Queue,
         };
         let admitted = self.admission.admit(request).await;
         let grant = admitted.inspect_err(|error| self.audit_refusal(peer, &attempt, error))?;
@@ -170,6 +171,7 @@ impl Server {
                     origin: None,
                     // The store asks as root when it checks a stored request again.
                     doubt: if uid == 0 { Doubt::Wait } else { Doubt::Refuse },
+                    via: Via::Queue,
                 };
                 let (profile, account) = self.admission.check(&request).await?;
                 // Root's own requests have no user. They run under the generic ID, and stay root's.

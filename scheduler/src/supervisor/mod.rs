@@ -2,6 +2,7 @@
 
 mod caps;
 mod cgroup;
+mod diverted;
 mod enforcement;
 mod launch;
 mod marker;
@@ -32,6 +33,7 @@ use tokio::sync::oneshot;
 pub use self::caps::CapTable;
 use self::cgroup::Cgroup;
 pub use self::cgroup::Cgroups;
+pub use self::diverted::is_within_shell;
 use self::enforcement::Enforcement;
 use self::launch::Launched;
 pub use self::pam_session::helper::run as pam_session_helper;
@@ -250,6 +252,9 @@ impl Supervisor {
         mut job: LaunchJob,
         report: &impl Fn(ShellId, ShellEvent),
     ) -> anyhow::Result<Exit> {
+        if let Some(diversion) = job.spec.diversion.clone() {
+            return Ok(diverted::supervise(&diversion, job, report).await);
+        }
         let mut children = signal(SignalKind::child())?;
         let session = self.pam_session_for(&mut job).await?;
         let (id, kind) = (job.id, job.spec.tp.kind);

@@ -152,3 +152,12 @@
            88  MT-ATB-SYSTEM-ERROR              VALUE 20.
            88  MT-ATB-IN-PROGRESS               VALUE 24.
            88  MT-ATB-MUST-END                  VALUE 28.
+      *> For ATBTER1, ATBTEA1 and ATBTEU1.
+       01  MT-TEST-RETCODE                PIC S9(9) COMP-5.
+           88  MT-TEST-OK                       VALUE 0.
+           88  MT-TEST-WRONG-STATE              VALUE 4.
+           88  MT-TEST-NO-SCHEDULER             VALUE 8.
+           88  MT-TEST-FAILURE                  VALUE 16.
+           88  MT-TEST-NOT-ALLOWED              VALUE 20.
+           88  MT-TEST-CANCELLED                VALUE 24.
+           88  MT-TEST-IN-CONVERSATION          VALUE 28.

@@ -302,6 +302,21 @@ typedef CM_INT32 SYNC_LEVEL;
 CM_DECLARE(atbgtrn, ATBGTRN, (CM_INT32 *return_code));
 CM_DECLARE(atbrtrn, ATBRTRN, (CM_INT32 *return_code));
 
+/* Register_Test, Accept_Test and Unregister_Test: serve your own next request for a TP in this
+ * process. After atbtea1, cmaccp accepts it. The LU name is empty or blank, or names this host.
+ * atbteu1 always returns to the program, and ignores ASCB_address, which may be null. */
+#define MT_TEST_OK                      0
+#define MT_TEST_WRONG_STATE             4
+#define MT_TEST_NO_SCHEDULER            8
+#define MT_TEST_FAILURE                 16
+#define MT_TEST_NOT_ALLOWED             20
+#define MT_TEST_CANCELLED               24
+#define MT_TEST_IN_CONVERSATION         28
+CM_DECLARE(atbter1, ATBTER1, (CM_INT32 *TP_name_length, unsigned char *TP_name, CM_INT32 *LU_name_length,
+                              unsigned char *LU_name, CM_INT32 *return_code));
+CM_DECLARE(atbtea1, ATBTEA1, (unsigned char *TP_ID, CM_INT32 *return_code));
+CM_DECLARE(atbteu1, ATBTEU1, (CM_INT32 *return_to_program, void *ASCB_address, CM_INT32 *return_code));
+
 /* Commit or back out the global transaction of the request in hand. The next begins by itself. */
 #define RR_OK                           0
 #define RR_COMMITTED_OUTCOME_PENDING    101

@@ -10,6 +10,7 @@ use crate::characteristics::Characteristics;
 use crate::conversation::Conversation;
 use crate::destinations::Address;
 use crate::failure::{self, Failure, Result, code, fail};
+use crate::shell::test_shell;
 use crate::table::{self, Id};
 use crate::{queue, shell, syncpoint};
 
@@ -148,6 +149,16 @@ entry_points! {
 
     atbgtrn ATBGTRN() { shell::get_transaction() }
     atbrtrn ATBRTRN() { shell::return_transaction() }
+    atbter1 ATBTER1(tp_length: In, tp: Bytes, lu_length: In, lu: Bytes) {
+        test_shell::register(tp.name(&tp_length, 1..=MAX_TP_NAME)?, &lu.name(&lu_length, 0..=MAX_LU_NAME)?)
+    }
+    atbtea1 ATBTEA1(tp_id: Out<[u8; 8]>) {
+        tp_id.set(test_shell::accept()?);
+        Ok(())
+    }
+    atbteu1 ATBTEU1(return_to_program: In, _address_space: Bytes) {
+        test_shell::unregister(return_to_program.get())
+    }
     srrcmit SRRCMIT() { syncpoint::commit() }
     srrback SRRBACK() { syncpoint::back_out() }
 

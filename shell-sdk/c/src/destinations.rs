@@ -94,7 +94,7 @@ impl Address {
 }
 
 /// An LU name is a partner's, with or without a network's name in front. Any other is this host's.
-fn target_at_lu(known: &SideInformation, lu: &str, tp: &str) -> Result<Target> {
+fn partner_of<'a>(known: &'a SideInformation, lu: &str) -> Option<&'a String> {
     let unqualified = lu.split_once('.').map_or(lu, |(_, name)| name);
     let partner_named = |name| {
         known
@@ -102,7 +102,15 @@ fn target_at_lu(known: &SideInformation, lu: &str, tp: &str) -> Result<Target> {
             .iter()
             .find(|it| it.eq_ignore_ascii_case(name))
     };
-    let Some(partner) = partner_named(lu).or_else(|| partner_named(unqualified)) else {
+    partner_named(lu).or_else(|| partner_named(unqualified))
+}
+
+pub fn is_partner(lu: &str) -> Result<bool> {
+    look_up(|known| Ok(partner_of(known, lu).is_some()))
+}
+
+fn target_at_lu(known: &SideInformation, lu: &str, tp: &str) -> Result<Target> {
+    let Some(partner) = partner_of(known, lu) else {
         return Ok(Target::Tp(tp.into()));
     };
     let mut destinations = known.destinations.iter();

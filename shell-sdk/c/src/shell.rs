@@ -2,10 +2,11 @@
 
 #[allow(unsafe_code)]
 mod process;
+pub mod test_shell;
 
 use std::sync::{Mutex, MutexGuard, OnceLock};
 
-use multitrans_sdk::internal::ConversationExt;
+use multitrans_sdk::internal::{ConversationExt, is_diverted};
 use multitrans_sdk::{Outcome, Schedule, Shell};
 
 use crate::characteristics::Characteristics;
@@ -53,8 +54,8 @@ pub fn start() -> Result {
 }
 
 fn tp(otherwise: i32) -> Result<&'static Tp> {
-    if TP.get().is_none() && !process::has_link() {
-        let text = "a multitrans scheduler must start a TP; name it as the `program` of a profile";
+    if TP.get().is_none() && !process::has_link() && !is_diverted() {
+        let text = "a multitrans scheduler must start a TP; name it as the `program` of a profile, or run it with `multitrans dev -- PROGRAM`";
         return fail(otherwise, text);
     }
     let started = TP.get_or_init(|| {

@@ -3,6 +3,7 @@
 mod conformance;
 mod cpic;
 mod cpic_states;
+mod dev;
 mod examples;
 mod puppet;
 mod python;

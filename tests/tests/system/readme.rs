@@ -16,17 +16,23 @@ fn run_block(host: &Host, index: usize, user: Option<TestUser>) -> String {
 
 fn run_script(host: &Host, script: &str, user: Option<TestUser>) -> String {
     let mut command = Command::new("timeout");
-    command.args(["60", "sh", "-ec", script]).env_clear();
+    command
+        .args(["60", "sh", "-ec", script])
+        .env_clear()
+        .current_dir("/");
     command.env(
         "PATH",
-        format!("{}:/usr/bin:/bin", host.path("bin").display()),
+        format!(
+            "{0}/bin:{0}/python/bin:/usr/bin:/bin",
+            host.path(".").display()
+        ),
     );
     if let Some(user) = user {
         let home = host.path(&format!("home/{}", user.name));
         command.env("HOME", &home).env("XDG_RUNTIME_DIR", &home);
-        command.uid(user.uid).gid(user.uid);
+        command.uid(user.uid).gid(user.uid).current_dir(home);
     }
-    let output = command.current_dir("/").stdin(Stdio::null()).output();
+    let output = command.stdin(Stdio::null()).output();
     output.unwrap().succeeds()
 }
 
@@ -34,7 +40,27 @@ fn run_script(host: &Host, script: &str, user: Option<TestUser>) -> String {
 #[cfg_attr(not(root), ignore = "needs root")]
 fn an_ordinary_user_can_try_it() {
     let host = Host::create();
-    let output = run_block(&host, 0, Some(ALICE));
+    host.python();
+    std::fs::create_dir(host.path("run")).unwrap();
+    host.bind(&host.path("run"), Path::new("/run"));
+    assert_eq!(
+        run_block(&host, 0, Some(ALICE)),
+        "hello, alice\ngoodbye, alice\n"
+    );
+}
+
+#[test]
+#[cfg_attr(not(root), ignore = "needs root")]
+fn a_users_scheduler_without_a_configuration_has_two_tps() {
+    let script = "
+        multitrans serve &
+        until multitrans status; do sleep 0.1; done
+        multitrans call ECHO -d hello
+        multitrans call WHOAMI -d ''
+        multitrans usage
+        kill $! && wait
+    ";
+    let output = run_script(&Host::create(), script, Some(ALICE));
     assert_mentions!(output, "hello", "\"uid\":21001", "alice");
 }
 

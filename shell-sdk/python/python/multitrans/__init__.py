@@ -13,6 +13,8 @@ A caller::
 `multitrans.aio` has the same calls for asyncio, and `multitrans.testing` runs a TP in a unit test.
 """
 
+import os as _os
+
 from ._client import Client, call
 from ._conversation import Conversation, State
 from ._errors import (
@@ -56,6 +58,11 @@ from ._shell import Shell, Transaction
 from ._syncpoint import GlobalTransaction
 
 __version__ = VERSION
+
+if _modules := _os.environ.get("MULTITRANS_DEV_MODULES"):
+    from ._dev import report_imports as _report_imports
+
+    _report_imports(_modules)
 
 __all__ = [
     "Abended",
