@@ -45,7 +45,7 @@ fuzz:
 			-max_total_time=$(FUZZ_SECONDS) -timeout=2 -rss_limit_mb=512 -malloc_limit_mb=64 || exit; \
 	done
 
-# SIGKILL at random for shells, the scheduler and both databases. Run it as root.
+# SIGKILL at random for shells, the scheduler and both databases, and failovers. Run it as root.
 # With SOAK=do_the_same_on_the_shared_store, the queue is in PostgreSQL.
 KILLS ?= 1000
 SOAK ?= leave_each_request_done_once

@@ -72,6 +72,7 @@ pub struct Endpoint {
     errors_seen: u16,
     notification_due: bool,
     hung_up: bool,
+    partner_deallocated: bool,
     /// Set on a caller's side if the TP is on another host, behind a relay.
     pub is_relayed: bool,
     /// Bytes of data sent and received.
@@ -100,6 +101,7 @@ impl Endpoint {
             errors_seen: 0,
             notification_due: false,
             hung_up: false,
+            partner_deallocated: false,
             is_relayed: false,
             traffic: (0, 0),
             session,
@@ -131,6 +133,16 @@ impl Endpoint {
 
     pub fn has_hung_up(&self) -> bool {
         self.hung_up
+    }
+
+    /// Whether this is the TP of a durable request, and has given the turn back. The store then
+    /// ends the conversation, but waits to hear how the TP's work on the request ends.
+    pub fn has_returned_delivery(&self) -> bool {
+        let gave_turn = self.state == State::Receive && self.outbound.written > 0;
+        self.side == Side::Tp
+            && self.options.tag != 0
+            && !self.options.duplex
+            && (gave_turn || self.partner_deallocated)
     }
 
     /// Moves a caller's withdrawn allocate, with its records, into a session that has just begun.
@@ -252,8 +264,9 @@ impl Endpoint {
     /// A caller that ends the conversation waits until a shell has taken it, so that it learns of a
     /// refusal.
     fn await_receipt(&mut self) -> Result<()> {
-        if self.is_relayed {
-            // The relay's receipt would not show that the other host has accepted the request.
+        // A relay's receipt would not show that the other host has accepted the request. A durable
+        // request is done only when its TP is.
+        if self.is_relayed || self.options.tag != 0 {
             return match self.end_reason() {
                 None => Err(ErrorKind::WouldBlock.into()),
                 Some(end_reason) if end_reason.kind() == ErrorKind::Deallocated => Ok(()),
@@ -326,6 +339,7 @@ impl Endpoint {
         let status = header.status.filter(|_| left == 0);
         if let Some(status) = status {
             self.state = status.receiver_state(piece.is_some());
+            self.partner_deallocated = status == Status::Deallocate;
         }
         Ok(Received {
             piece,

@@ -17,7 +17,7 @@ use multitrans_protocol::link::{
 use multitrans_protocol::message;
 
 use crate::attached::Attached;
-use crate::conversation::Conversation;
+use crate::conversation::{Conversation, ConversationExt};
 use crate::diversion;
 use crate::events::{Events, Token};
 use crate::handover::Handover;
@@ -272,7 +272,7 @@ impl Shell {
         let Some((_, mut conversation)) = self.current.take() else {
             return false;
         };
-        conversation.abend("the TP left the conversation open");
+        conversation.leave("the TP left the conversation open");
         self.reporter.lock().report_finished(ready);
         true
     }

@@ -6,6 +6,7 @@ use std::io::Write;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use multitrans_sdk::internal::ConversationExt;
 use multitrans_sdk::{self as sdk, Client, ErrorKind, Piece, State, Status, printable};
 
 use crate::characteristics::{Characteristics, EndType, SendType};
@@ -342,6 +343,11 @@ impl Conversation {
 
     pub fn abend(&mut self, reason: &str) {
         self.with(|it| it.abend(reason));
+        (self.backend, self.deferred) = (Backend::Over, None);
+    }
+
+    pub fn leave(&mut self) {
+        self.with(|it| it.leave("the TP left the conversation open"));
         (self.backend, self.deferred) = (Backend::Over, None);
     }
 

@@ -20,6 +20,8 @@ pub struct Recovery {
     /// The profile's resources, once they are known.
     resources: Option<Vec<ResourceSpec>>,
     /// Why work since the last sync point has been outside any transaction.
+    /// The request's last sync point was a commit.
+    has_committed: bool,
     unprotected: Option<Failure>,
 }
 
@@ -28,6 +30,7 @@ impl Recovery {
         Self {
             syncpoint: RawSyncpoint::new(shell),
             resources: (!shell.has_resources()).then(Vec::new),
+            has_committed: false,
             unprotected: None,
         }
     }
@@ -59,9 +62,19 @@ impl Recovery {
         Ok(())
     }
 
+    /// Returns whether the commit has consumed the durable request.
+    pub fn note_commit(&mut self) -> bool {
+        self.has_committed = true;
+        self.syncpoint.had_effect()
+    }
+
     pub fn end_request(&mut self) {
         self.unprotected = None;
-        self.syncpoint.back_out("the TP did not call SRRCMIT");
+        // What follows a commit may have been begun for an XA library, and not by the program.
+        match std::mem::take(&mut self.has_committed) {
+            true => self.syncpoint.discard(),
+            false => self.syncpoint.back_out("the TP did not call SRRCMIT"),
+        }
     }
 
     /// Ends one transaction with `end`, and begins the next.
@@ -70,6 +83,7 @@ impl Recovery {
         request: &mut Transaction<'_>,
         end: fn(&mut RawSyncpoint) -> Result,
     ) -> Result {
+        self.has_committed = false;
         let ended = match self.unprotected.take() {
             Some(failure) => {
                 self.syncpoint.back_out(&failure.text);

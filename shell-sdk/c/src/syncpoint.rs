@@ -50,7 +50,9 @@ pub fn commit() -> Result {
             Failure::from(error).with_code(code)
         })
     })?;
-    with_request(deallocate_if_postponed);
+    if in_request(|recovery, _| Ok(recovery.note_commit()))? == Some(true) {
+        with_request(deallocate_if_postponed);
+    }
     Ok(())
 }
 

@@ -110,10 +110,10 @@ pub fn with<T>(id: Id, call: impl FnOnce(&mut Conversation) -> Result<T>) -> Res
 
 /// Also ends a call in which another thread waits.
 pub fn cancel(id: Id) -> Result {
-    end(id, "the partner cancelled the conversation")
+    end(id, |it| it.abend("the partner cancelled the conversation"))
 }
 
-fn end(id: Id, reason: &str) -> Result {
+fn end(id: Id, how: fn(&mut Conversation)) -> Result {
     let slot = find(id)?;
     if !slot.take_id(id) {
         return unknown();
@@ -121,7 +121,7 @@ fn end(id: Id, reason: &str) -> Result {
     slot.cancelled.store(true, Relaxed);
     let mut held = lock(&slot.conversation);
     if let Some(conversation) = held.as_mut() {
-        conversation.abend(reason);
+        how(conversation);
     }
     release(id, held);
     Ok(())
@@ -149,7 +149,7 @@ pub fn end_request() {
     drop(table);
     for id in left.into_iter().rev() {
         // Another thread may have ended it meanwhile.
-        let _ = end(id, "the TP left the conversation open");
+        let _ = end(id, Conversation::leave);
     }
 }
 

@@ -3,7 +3,7 @@
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::{Arc, Mutex};
 
-use multitrans_sdk::internal::{self, Options};
+use multitrans_sdk::internal::{self, ConversationExt, Options};
 use multitrans_sdk::{Conversation, ErrorDirection, ErrorKind, Piece, State, Status};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
@@ -272,7 +272,7 @@ impl Channel {
         self.act(py, |conversation| match conversation.state().has_turn() {
             true => conversation.deallocate(),
             false => {
-                conversation.abend("it closed the conversation before it had the turn");
+                conversation.leave("it closed the conversation before it had the turn");
                 Ok(())
             }
         })

@@ -17,6 +17,10 @@ pub trait ConversationExt {
     /// Ends the conversation for `cause`, which is `Deallocated` for a normal end. Only a TP can
     /// pass on an error's kind. `exit_status` is that of a stdio program, or 0.
     fn end_as(&mut self, cause: &Error, exit_status: u8);
+
+    /// Ends a conversation that the program is done with. That is an abend for `reason`, unless a
+    /// TP has given the turn back in a durable request.
+    fn leave(&mut self, reason: &str);
 }
 
 impl ConversationExt for Conversation {
@@ -35,6 +39,13 @@ impl ConversationExt for Conversation {
             self.close(None);
         } else {
             self.end_abnormally(cause.kind(), cause.detail(), exit_status);
+        }
+    }
+
+    fn leave(&mut self, reason: &str) {
+        match self.endpoint.session().raw().is_mapped() && self.endpoint.has_returned_delivery() {
+            true => self.end_as(&ErrorKind::Deallocated.into(), 0),
+            false => self.abend(reason),
         }
     }
 }

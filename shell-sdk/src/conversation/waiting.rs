@@ -63,7 +63,9 @@ impl Conversation {
                 self.notify_count.get_or_insert(notify_count);
             }
             if self.state() == State::Reset {
-                self.close(result.as_ref().err().map(Error::kind));
+                if !self.endpoint.has_returned_delivery() {
+                    self.close(result.as_ref().err().map(Error::kind));
+                }
                 return result;
             }
             let moved = self.notify_partner(blocked);

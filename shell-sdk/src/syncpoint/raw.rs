@@ -25,6 +25,7 @@ pub struct RawSyncpoint {
     connection: QueueConnection,
     resources: Vec<Resource>,
     current: Option<OpenTransaction>,
+    had_effect: bool,
     fork_generation: ForkGeneration,
 }
 
@@ -56,6 +57,7 @@ impl RawSyncpoint {
             connection: QueueConnection::new(default_socket(), Some(shell.config.secret)),
             resources: Vec::new(),
             current: None,
+            had_effect: false,
             fork_generation: ForkGeneration::current(),
         }
     }
@@ -86,6 +88,11 @@ impl RawSyncpoint {
     /// The durable request that a commit will consume. `None` in a plain conversation.
     pub fn request_id(&self) -> Option<RequestId> {
         self.current.as_ref()?.request
+    }
+
+    /// Whether the last commit for a durable request has consumed it. One that only read has not.
+    pub fn had_effect(&self) -> bool {
+        self.had_effect
     }
 
     /// The resources that the profile names. Their connection strings are secrets.
@@ -136,7 +143,8 @@ impl RawSyncpoint {
     pub fn commit(&mut self, reply: Option<&[u8]>) -> Result<()> {
         let current = self.current()?;
         let reply = reply.filter(|_| current.request.is_some());
-        let queue_has_work = current.request.is_some() || current.has_puts;
+        let has_puts = current.has_puts;
+        let queue_has_work = current.request.is_some() || has_puts;
         // The time-out is checked here too, since a one-phase commit never asks the scheduler.
         let overdue = (current.began.elapsed() > current.timeout).then(|| {
             ErrorKind::RolledBack.because("it ran past the profile's `transaction.timeout`")
@@ -156,6 +164,7 @@ impl RawSyncpoint {
             &mut branches(&mut self.resources),
             queue_has_work,
             |prepared| {
+                self.had_effect = !prepared.is_empty() || has_puts || reply.is_some();
                 self.connection
                     .call(Command::Decide {
                         prepared,
@@ -187,6 +196,18 @@ impl RawSyncpoint {
             Cause::Request => report,
             cause => CommitReport { cause, ..report },
         });
+    }
+
+    /// Undoes the transaction, if one is open, without failing a durable request.
+    pub fn discard(&mut self) {
+        if self.current().is_ok() {
+            let why = ErrorKind::RolledBack.into();
+            let report = commit::back_out(&mut branches(&mut self.resources), why);
+            self.finish(CommitReport {
+                error: None,
+                ..report
+            });
+        }
     }
 
     fn current(&mut self) -> Result<&mut OpenTransaction> {

@@ -2,6 +2,7 @@
 //!
 //! A server ends when it is dropped, or when the thread that started it does.
 
+mod standby;
 pub mod tls;
 
 use std::fs::{self, File, Permissions};
@@ -13,6 +14,8 @@ use std::time::{Duration, Instant};
 
 use postgres::{Client, NoTls, SimpleQueryMessage};
 use rustix::process::{Pid, Signal, geteuid, kill_process};
+
+pub use self::standby::Replicated;
 
 /// Neither server runs as root.
 const NOBODY: u32 = 65534;

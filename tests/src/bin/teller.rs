@@ -5,9 +5,12 @@
 //! pg-ask RESOURCE SQL  my-ask RESOURCE SQL  adds the first value to the reply
 //! pg-ignoring RESOURCE SQL                  swallows the statement's error
 //! put TP DATA          fail                 again (backs out, and begins anew)
-//! send TEXT            outlast MILLISECONDS
+//! send TEXT            outlast MILLISECONDS next (commits, and begins anew)
+//! turn (gives the turn back)                receive (also waits for the answer)
 //! pause STEP FILE      unless FILE exists: writes the pid there, and waits for FILE.go
 //! ```
+//!
+//! After a first line `plain`, the script runs in no transaction.
 //!
 //! A STEP is `now`, or `prepared-`, `committing-` or `committed-` and a resource's name.
 
@@ -95,9 +98,29 @@ impl<R: ResourceManager> ResourceManager for Stepped<R> {
     }
 }
 
-fn run(work: &mut GlobalTransaction<'_, '_>, line: &str) -> Result<Option<String>, Box<dyn Error>> {
+fn words(line: &str) -> [&str; 3] {
     let mut words = line.splitn(3, ' ');
-    let [verb, object, text] = [(); 3].map(|()| words.next().unwrap_or_default());
+    [(); 3].map(|()| words.next().unwrap_or_default())
+}
+
+/// Runs a line that needs no transaction.
+fn converse(request: &mut Transaction<'_>, line: &str) -> Result<(), Box<dyn Error>> {
+    match words(line) {
+        ["send", text, _] => request.send(text.as_bytes())?,
+        ["turn", ..] => request.turn_over()?,
+        ["receive", ..] => _ = request.receive()?,
+        ["outlast", time, _] => std::thread::sleep(Duration::from_millis(time.parse()?)),
+        ["pause", step, file] => {
+            *PAUSE.lock().unwrap() = Some((step.into(), file.into()));
+            reach("now");
+        }
+        _ => return Err("failed on request".into()),
+    }
+    Ok(())
+}
+
+fn run(work: &mut GlobalTransaction<'_, '_>, line: &str) -> Result<Option<String>, Box<dyn Error>> {
+    let [verb, object, text] = words(line);
     match verb {
         "pg" => work
             .resource::<Stepped<Postgres>>(object)?
@@ -126,23 +149,23 @@ fn run(work: &mut GlobalTransaction<'_, '_>, line: &str) -> Result<Option<String
         }
         "xa" => _ = work.resource::<Stepped<XaLibrary>>(object)?,
         "put" => _ = work.put(object, text.as_bytes())?,
-        "send" => work.conversation().send(object.as_bytes())?,
-        "outlast" => std::thread::sleep(Duration::from_millis(object.parse()?)),
-        "pause" => {
-            *PAUSE.lock().unwrap() = Some((object.into(), text.into()));
-            reach("now");
-        }
-        _ => return Err("failed on request".into()),
+        _ => converse(work.conversation(), line)?,
     }
     Ok(None)
 }
 
 fn serve(syncpoint: &mut Syncpoint, request: &mut Transaction<'_>) -> Result<(), Box<dyn Error>> {
     let script = String::from_utf8(request.receive_all()?)?;
+    if let Some(lines) = script.strip_prefix("plain\n") {
+        return lines.lines().try_for_each(|line| converse(request, line));
+    }
     let (mut work, mut reply) = (syncpoint.begin(request)?, String::from("done"));
     for line in script.lines() {
         if line == "again" {
             work.back_out("on request");
+            work = syncpoint.begin(request)?;
+        } else if line == "next" {
+            work.commit()?;
             work = syncpoint.begin(request)?;
         } else if let Some(value) = run(&mut work, line)? {
             reply = format!("{reply} {value}");

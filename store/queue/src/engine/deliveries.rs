@@ -244,6 +244,8 @@ impl Engine {
                 },
                 _,
             ) => DeliveryOutcome::NotRun(reason.clone()),
+            // The transaction may have ended only because the scheduler is stopping.
+            (Progress::BackedOut { .. }, Some(ending @ DeliveryOutcome::NotRun(_))) => ending,
             // A TP often abends with the error of its commit, which should not be shown twice.
             (Progress::BackedOut { reason, .. }, Some(DeliveryOutcome::Failed(also)))
                 if !also.ends_with(reason) =>

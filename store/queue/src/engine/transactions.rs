@@ -147,8 +147,9 @@ impl Engine {
         };
         let writes = self.coordinator.finish(&transaction.name, report);
         self.write_for_coordinator(writes)?;
-        let reason = (report.error.as_ref()).map_or("the TP backed out", |error| error.detail());
-        Ok(self.end_transaction(transaction, reason, report.cause)?)
+        let failure =
+            (report.error.as_ref()).map(|error| (error.detail().to_owned(), report.cause));
+        Ok(self.end_transaction(transaction, failure)?)
     }
 
     pub(super) fn time_out_transactions(&mut self) -> StoreResult<()> {
@@ -178,18 +179,15 @@ impl Engine {
             .keys()
             .for_each(|resource| self.scan_soon(resource));
         self.coordinator.end(&transaction.name, |_| false);
-        self.end_transaction(transaction, reason, Cause::Request)
+        self.end_transaction(transaction, Some((reason.to_owned(), Cause::Request)))
     }
 
-    /// `reason` and `cause` matter only if the transaction was not decided.
     fn end_transaction(
         &mut self,
         transaction: Transaction,
-        reason: &str,
-        cause: Cause,
+        failure: Option<(String, Cause)>,
     ) -> StoreResult<()> {
         self.requests.end_work(transaction.work, false)?;
-        let failure = (!transaction.decided).then(|| (reason.to_owned(), cause));
         (transaction.delivery).map_or(Ok(()), |token| self.leave_delivery(token, failure))
     }
 }

@@ -74,8 +74,12 @@ fn converse(shared: &Shared, job: &DeliveryJob) -> Result<Vec<u8>> {
     let mut conversation = shared.client.allocate(allocate)?;
     conversation.send(&job.data)?;
     let reply = receive_reply(&mut conversation)?;
-    if conversation.state() != State::Reset {
-        conversation.deallocate()?;
+    // A TP that has given the turn back may finish with the request before it hears our answer.
+    if conversation.state() != State::Reset
+        && let Err(error) = conversation.deallocate()
+        && error.kind() != ErrorKind::Deallocated
+    {
+        return Err(error);
     }
     Ok(reply)
 }

@@ -1,12 +1,12 @@
-//! SIGKILL, at every step of a commit and at random.
+//! SIGKILL and failovers, at every step of a commit and at random.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use multitrans_queue_client::QueueAdmin;
-use multitrans_queue_protocol::Filter;
+use multitrans_queue_protocol::{Filter, Settlement};
 use multitrans_sdk::ErrorKind;
-use multitrans_test_databases::{MariaDb, Postgres};
+use multitrans_test_databases::{MariaDb, Postgres, Replicated};
 
 use super::*;
 
@@ -16,21 +16,25 @@ enum Victim {
     Scheduler,
     Postgres,
     MariaDb,
+    /// PostgreSQL, whose standby then takes over.
+    Primary,
 }
 
-const VICTIMS: [Victim; 4] = [
+const VICTIMS: [Victim; 5] = [
     Victim::Shell,
     Victim::Scheduler,
     Victim::Postgres,
     Victim::MariaDb,
+    Victim::Primary,
 ];
 
 /// Each request writes its entry to both databases, and puts it to a TP that nobody serves.
 struct Bank<'a> {
     host: &'a Host,
     scheduler: Option<Scheduler>,
-    postgres: Postgres,
+    postgres: Replicated,
     mariadb: MariaDb,
+    is_shared: bool,
 }
 
 fn transfer(entry: &str, in_the_middle: &str) -> String {
@@ -43,9 +47,15 @@ fn transfer(entry: &str, in_the_middle: &str) -> String {
 impl<'a> Bank<'a> {
     /// With `shared`, the queue is in PostgreSQL too, and MariaDB keeps a binary log.
     fn open(host: &'a Host, shared: bool) -> Self {
-        let postgres = with_ledger(Postgres::start());
+        let postgres = with_ledger(Replicated::synchronous());
         let (mariadb, store) = match shared {
-            true => (MariaDb::with_binary_log(), shared_store(&postgres)),
+            true => (
+                MariaDb::with_binary_log(),
+                shared_store(postgres.primary()).replace(
+                    &postgres.primary().connection_to("multitrans", "queue"),
+                    &postgres.connection_to("multitrans", "queue"),
+                ),
+            ),
             false => (MariaDb::start(), String::new()),
         };
         let mariadb = with_ledger(mariadb);
@@ -61,6 +71,7 @@ impl<'a> Bank<'a> {
             scheduler: Some(host.serve()),
             postgres,
             mariadb,
+            is_shared: shared,
         }
     }
 
@@ -70,7 +81,7 @@ impl<'a> Bank<'a> {
             // The shell may have ended by itself.
             Victim::Shell => _ = shell.map(|pid| kill(Pid::from_raw(pid as i32), Signal::SIGKILL)),
             Victim::Scheduler => self.scheduler.take().unwrap().kill(),
-            Victim::Postgres => self.postgres.crash(),
+            Victim::Postgres | Victim::Primary => self.postgres.crash(),
             Victim::MariaDb => self.mariadb.crash(),
         }
         while_down();
@@ -79,11 +90,29 @@ impl<'a> Bank<'a> {
             Victim::Scheduler => self.scheduler = Some(self.host.serve()),
             Victim::Postgres => self.postgres.restart(),
             Victim::MariaDb => self.mariadb.restart(),
+            Victim::Primary => self.postgres.promote(),
+        }
+    }
+
+    /// Plays the operator after a failover of the shared store. Its standby is synchronous, so a
+    /// transaction without a decision there never had one.
+    fn roll_back_unknown(&self) {
+        let mut queue = Queue::at(self.host.socket());
+        for line in queue.in_doubt().unwrap_or_default() {
+            assert_ne!(line.state, "damaged", "{line:?}");
+            if line.state == "unknown" {
+                assert!(self.is_shared, "{line:?}");
+                let _ = queue.settle(&line.name, Settlement::Rollback);
+            }
         }
     }
 
     fn audit(&self, mut entries: Vec<String>) {
-        await_settled(self.host, &[&self.postgres, &self.mariadb]);
+        wait_until("the last branches", || {
+            self.roll_back_unknown();
+            self.postgres.prepared().is_empty() && self.mariadb.prepared().is_empty()
+        });
+        await_settled(self.host, &[]);
         let mut queue = Queue::at(self.host.socket());
         let outbox: Vec<_> = queue
             .list(Filter {
@@ -213,7 +242,10 @@ fn kill_at_random(shared: bool, usual: u64) {
         for _ in 0..kills {
             let booked = |bank: &Bank<'_>| bank.postgres.sql("SELECT count(*) FROM ledger");
             let before = booked(&bank);
-            wait_until("work to flow", || booked(&bank) != before);
+            wait_until("work to flow", || {
+                bank.roll_back_unknown();
+                booked(&bank) != before
+            });
             let shell = random
                 .choice(host.status().shells)
                 .and_then(|shell| shell.pid);
@@ -222,6 +254,10 @@ fn kill_at_random(shared: bool, usual: u64) {
             bank.kill(random.choice(victims).unwrap(), shell, || ());
         }
         drop(stopper);
+        wait_until("the last replies", || {
+            bank.roll_back_unknown();
+            callers.iter().all(|caller| caller.is_finished())
+        });
         Vec::from_iter(
             callers
                 .into_iter()
@@ -230,4 +266,29 @@ fn kill_at_random(shared: bool, usual: u64) {
     });
     println!("{kills} kills, {} requests", entries.len());
     bank.audit(entries);
+}
+
+#[test]
+#[cfg_attr(not(root), ignore = "needs root")]
+fn a_tp_that_dies_before_it_has_done_the_work_gets_the_request_again() {
+    let host = Host::create();
+    let database = with_ledger(Postgres::start());
+    host.configure(&resource("db", &database));
+    teller(&host, "T", &["db"], 2, "");
+    let _scheduler = host.serve();
+    let work = format!("pg db {}", insert("once"));
+    for (before, after, answer) in [
+        ("pg db SELECT 1\nnext", &*work, "done"),
+        ("plain\nsend early\nturn", "", "early"),
+        ("plain\nsend early\nreceive", "", "early"),
+    ] {
+        let pause = Pause::at(&host, "now");
+        let id = put(&host, "T", &format!("{before}\n{}\n{after}", pause.line()));
+        pause.kill_teller();
+        assert_eq!(reply(&host, id).unwrap(), answer);
+        assert_eq!(info(&host, id).failures, 1, "{before}");
+    }
+    assert_eq!(ledger(&database), ["once"]);
+    let fails_late = put(&host, "T", "plain\nsend early\nreceive\nfail");
+    assert_mentions!(reply(&host, fails_late).unwrap_err(), "failed on request");
 }

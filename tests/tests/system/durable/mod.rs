@@ -1,7 +1,9 @@
 //! Durable requests and global transactions, with real uids and real databases.
 
+mod clock;
 mod crashes;
 mod databases;
+mod failovers;
 mod formats;
 mod hosts;
 mod logins;
@@ -43,6 +45,13 @@ fn info(host: &Host, id: RequestId) -> RequestInfo {
 
 fn in_doubt(host: &Host) -> Vec<InDoubt> {
     Queue::at(host.socket()).in_doubt().unwrap()
+}
+
+fn await_in_doubt(host: &Host, state: &str) -> InDoubt {
+    wait_for(&format!("a transaction to be {state}"), || {
+        let lines = Queue::at(host.socket()).in_doubt().ok()?;
+        lines.into_iter().find(|line| line.state == state)
+    })
 }
 
 fn resource(name: &str, database: &dyn Database) -> String {
@@ -107,7 +116,7 @@ struct Pause(PathBuf, String);
 
 impl Pause {
     fn at(host: &Host, step: &str) -> Self {
-        let mut files = (0..).map(|number| host.path(&format!("shared/pause-{number}")));
+        let mut files = (0..).map(|number| host.path(&format!("shared/pause-{step}-{number}")));
         Self(files.find(|file| !file.exists()).unwrap(), step.into())
     }
 

@@ -204,17 +204,42 @@ fn a_decision_outlasts_every_error_of_phase_two() {
     // Now recovery needs more than one batch of a scan, and the library exits the process that
     // calls it.
     mock.answer("commit", XaCode::RETRY);
-    mock.answer("recover", XaCode(99));
     (0..70).for_each(|_| drop(mock.run().unwrap()));
+    mock.answer("recover", XaCode(99));
     wait_until("the helper's end to be noticed", || {
-        scheduler.log().contains("the helper ended")
+        let status = host.run(None, &["status"]).succeeds();
+        status.contains("resource mock, so no transaction may use it (the helper ended")
     });
     assert_eq!((in_doubt(&host).len(), mock.branches()), (70, 70));
+    assert_mentions!(
+        host.call(ALICE, "T", "xa mock").fails_with(86),
+        "recovery can't reach it"
+    );
     ["commit", "recover"]
         .iter()
         .for_each(|call| mock.answer(call, XaCode::OK));
     await_settled(&host, &[]);
     assert_eq!(mock.branches(), 0);
+}
+
+#[test]
+#[cfg_attr(not(root), ignore = "needs root")]
+fn a_branch_that_is_gone_after_a_failed_commit_is_damage() {
+    let host = Host::create();
+    let (mock, _scheduler) = mock(&host);
+    mock.answer("commit", XaCode::RMERR);
+    mock.run().unwrap();
+    for file in fs::read_dir(host.path("mock")).unwrap().flatten() {
+        if file.file_name().to_string_lossy().starts_with("branch.") {
+            fs::remove_file(file.path()).unwrap();
+        }
+    }
+    assert_mentions!(await_in_doubt(&host, "damaged").detail, "failed to commit");
+    wait_until("a warning", || {
+        host.run(None, &["status"])
+            .succeeds()
+            .contains("damaged or unknown")
+    });
 }
 
 #[test]
