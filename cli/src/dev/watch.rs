@@ -18,6 +18,8 @@ const INTERVAL: Duration = Duration::from_millis(100);
 const REST_FACTOR: u32 = 20;
 /// The most entries that are read in one search of directories. The nearest come first.
 const MAX_ENTRIES: usize = 20_000;
+/// One directory of data must not use them all up.
+const MAX_IN_DIRECTORY: usize = 4_000;
 /// A directory with one of these holds a build's output, or a Python environment.
 const GENERATED_MARKS: [&str; 3] = ["CACHEDIR.TAG", "pyvenv.cfg", "conda-meta"];
 const GENERATED_NAMES: [&str; 3] = ["__pycache__", "node_modules", "site-packages"];
@@ -150,7 +152,7 @@ impl Watcher {
         }
         if !is_complete && !std::mem::replace(&mut self.has_warned, true) {
             super::say(format_args!(
-                "only the nearest {MAX_ENTRIES} files are searched for changes; start in a smaller directory, or name files with --watch"
+                "only the nearest {MAX_ENTRIES} files, and {MAX_IN_DIRECTORY} in one directory, are searched for changes; if yours are missed, name them with --watch"
             ));
         }
         found
@@ -164,8 +166,10 @@ fn status_changed_at(file: &Metadata) -> SystemTime {
 /// Adds the wanted files under `roots` to `found`. Returns false if there are too many entries.
 fn search(roots: &[PathBuf], is_wanted: impl Fn(&Path) -> bool, found: &mut Vec<PathBuf>) -> bool {
     let (mut directories, mut count) = (VecDeque::from(roots.to_vec()), 0);
+    let mut is_complete = true;
     while let Some(directory) = directories.pop_front() {
-        for entry in fs::read_dir(directory).into_iter().flatten().flatten() {
+        let mut entries = fs::read_dir(directory).into_iter().flatten().flatten();
+        for entry in entries.by_ref().take(MAX_IN_DIRECTORY) {
             count += 1;
             if count > MAX_ENTRIES {
                 return false;
@@ -184,8 +188,9 @@ fn search(roots: &[PathBuf], is_wanted: impl Fn(&Path) -> bool, found: &mut Vec<
                 directories.push_back(path);
             }
         }
+        is_complete &= entries.next().is_none();
     }
-    true
+    is_complete
 }
 
 /// Python takes a module for unchanged if it has the same size, and was saved in the same second.
@@ -209,6 +214,22 @@ fn remove_bytecode(source: &Path) {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_large_directory_hides_no_other() {
+        let root = tempfile::tempdir().unwrap();
+        let (data, source) = (root.path().join("data"), root.path().join("src/deep"));
+        fs::create_dir_all(&source).unwrap();
+        fs::create_dir(&data).unwrap();
+        fs::write(source.join("a.rs"), "").unwrap();
+        for number in 0..=MAX_ENTRIES {
+            fs::write(data.join(number.to_string()), "").unwrap();
+        }
+        let mut found = Vec::new();
+        let is_source = |path: &Path| path.extension().is_some();
+        assert!(!search(&[root.path().into()], is_source, &mut found));
+        assert_eq!(found, [source.join("a.rs")]);
+    }
 
     #[test]
     fn a_search_skips_what_tools_generate() {

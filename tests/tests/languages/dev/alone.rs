@@ -227,3 +227,31 @@ fn http_serves_the_developer_and_no_other_user_or_site() {
     let taken = typed(&host, &["dev", "--http", port, "true"]).output();
     assert_mentions!(taken.unwrap().fails_with(1), "--http 0");
 }
+
+#[test]
+#[cfg_attr(not(root), ignore = "needs root")]
+fn a_waiting_request_outlasts_a_restart_but_not_a_failed_start() {
+    let host = bare_host();
+    host.python();
+    let slow = "import multitrans, os, time\nshell = multitrans.Shell()\n\
+                while not os.path.exists('go'): time.sleep(0.005)\nraise OSError";
+    save(&host, "tp.py", slow);
+    let dev = Dev::start(&host, &mut typed(&host, &["dev", "python", "tp.py"]));
+    let queue_one = || {
+        let caller = start_call(&host, "TP", "a");
+        wait_until("it to wait", || {
+            let status = typed(&host, &["status"]).output().unwrap();
+            status.succeeds().contains("queued")
+        });
+        caller
+    };
+    let caller = queue_one();
+    save(&host, "tp.py", GREET);
+    assert_eq!(caller.wait_with_output().unwrap().succeeds(), "one a");
+
+    save(&host, "tp.py", slow);
+    dev.awaits("restarting", 2);
+    let caller = queue_one();
+    save(&host, "go", "");
+    caller.wait_with_output().unwrap().fails_with(85);
+}

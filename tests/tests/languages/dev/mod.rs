@@ -7,7 +7,7 @@ mod terminal;
 use std::fs::{self, File};
 use std::os::unix::fs::chown;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Output};
+use std::process::{Child, Command, Output, Stdio};
 
 use multitrans_protocol::control::SOCKET_VARIABLE;
 use multitrans_tests::*;
@@ -52,6 +52,12 @@ fn typed(host: &Host, arguments: &[&str]) -> Command {
 
 fn call(host: &Host, tp: &str, data: &str) -> Output {
     typed(host, &["call", tp, "-d", data]).output().unwrap()
+}
+
+fn start_call(host: &Host, tp: &str, data: &str) -> Child {
+    let mut command = typed(host, &["call", tp, "-d", data]);
+    let command = command.stdout(Stdio::piped()).stderr(Stdio::piped());
+    command.spawn().unwrap()
 }
 
 /// Writes a file in Alice's home as many editors do: under another name, which it then replaces.

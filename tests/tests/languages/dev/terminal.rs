@@ -1,7 +1,6 @@
 //! Debuggers and Ctrl-C, on a real terminal.
 
 use std::os::unix::process::CommandExt;
-use std::process::Stdio;
 
 use super::*;
 use crate::puppet::{compile, repository};
@@ -54,12 +53,6 @@ impl Drop for Terminal<'_> {
         }
         self.tmux(&["kill-server"]);
     }
-}
-
-fn start_call(host: &Host, tp: &str, data: &str) -> Child {
-    let mut command = typed(host, &["call", tp, "-d", data]);
-    let command = command.stdout(Stdio::piped()).stderr(Stdio::piped());
-    command.spawn().unwrap()
 }
 
 #[test]
