@@ -233,13 +233,18 @@ impl Admission {
             return bare(format!("{tp}{NAME_SUFFIX}"));
         }
         let own = real.cloned().unwrap_or_else(|| bare(tp.into()));
+        // How the installed program is started does not apply to this one.
         Profile {
-            is_relay: false,
+            schedule: own.schedule,
+            class: own.class,
+            umask: own.umask,
+            account: own.account,
+            queue: own.queue,
             transactions: Transactions {
                 timeout: NO_LIMIT,
-                ..own.transactions.clone()
+                ..own.transactions
             },
-            ..own
+            ..bare(own.name)
         }
     }
 

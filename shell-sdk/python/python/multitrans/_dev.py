@@ -1,4 +1,4 @@
-"""Tells `multitrans dev` which modules the program imports, so that it restarts when one changes."""
+"""Tells `multitrans dev` which modules the program imports, so that it can watch them."""
 
 from __future__ import annotations
 

@@ -255,3 +255,26 @@ fn a_waiting_request_outlasts_a_restart_but_not_a_failed_start() {
     save(&host, "go", "");
     caller.wait_with_output().unwrap().fails_with(85);
 }
+
+#[test]
+#[cfg_attr(not(root), ignore = "needs root")]
+fn a_users_own_scheduler_diverts_durable_requests_until_the_diversion_ends() {
+    let host = bare_host();
+    host.install("probe");
+    let mut serve = typed(&host, &["serve"]);
+    let socket = home(&host, ALICE).join("multitrans/socket");
+    let _scheduler = Scheduler::start(&mut serve, &socket, &host.path("scheduler.log"));
+    let durable = || {
+        let put = typed(&host, &["queue", "put", "ECHO", "-d", "user"]).output();
+        let wait = typed(&host, &["queue", "wait", put.unwrap().succeeds().trim()]).output();
+        wait.unwrap().succeeds()
+    };
+    assert_eq!(durable(), "user");
+    let dev = Dev::start(
+        &host,
+        &mut typed(&host, &["dev", "--divert", "ECHO", "probe"]),
+    );
+    assert_eq!(durable(), "alice");
+    dev.stop();
+    assert_eq!(durable(), "user");
+}
