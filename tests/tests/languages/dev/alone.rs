@@ -233,7 +233,7 @@ fn http_serves_the_developer_and_no_other_user_or_site() {
 fn a_waiting_request_outlasts_a_restart_but_not_a_failed_start() {
     let host = bare_host();
     host.python();
-    let slow = "import multitrans, os, time\nshell = multitrans.Shell()\n\
+    let slow = "import multitrans, os, time\nshell = multitrans.Shell()\nprint('loading')\n\
                 while not os.path.exists('go'): time.sleep(0.005)\nraise OSError";
     save(&host, "tp.py", slow);
     let dev = Dev::start(&host, &mut typed(&host, &["dev", "python", "tp.py"]));
@@ -246,6 +246,7 @@ fn a_waiting_request_outlasts_a_restart_but_not_a_failed_start() {
         caller
     };
     let caller = queue_one();
+    dev.awaits("loading", 1);
     save(&host, "tp.py", GREET);
     assert_eq!(caller.wait_with_output().unwrap().succeeds(), "one a");
 
