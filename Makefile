@@ -19,7 +19,7 @@ lint: test-prerequisites lint-python
 	target/tools/bin/cargo-deny --all-features check licenses sources
 
 .PHONY: test-prerequisites
-test-prerequisites:
+test-prerequisites: target/python-libraries/installed
 	tests/install-packages tests/packages.txt
 	tests/unpack-packages tests/directory-packages.txt target/directory-packages
 
@@ -78,6 +78,12 @@ $(TOOLS)/installed: shell-sdk/python/tools.txt
 	tests/install-packages shell-sdk/python/packages.txt
 	$(PYTHON) -m venv --clear $(TOOLS)
 	$(TOOLS)/bin/pip install --quiet --no-compile --requirement $<
+	touch $@
+
+# The libraries that the tests of `preload` load.
+target/python-libraries/installed: tests/python-libraries.txt | $(TOOLS)/installed
+	rm -rf $(@D)
+	umask 022 && $(TOOLS)/bin/pip install --quiet --no-compile --target $(@D) --requirement $<
 	touch $@
 
 .PHONY: lint-python

@@ -1,5 +1,7 @@
-//! Keeps a multi-trans shell's power to switch identity from reaching its children.
+//! Keeps a shell's or a template's power to switch identity from reaching its children.
 
+use std::sync::Once;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 use std::{io, mem, ptr, thread};
 
@@ -9,11 +11,31 @@ use rustix::thread::{CapabilitySet, CapabilitySets, capabilities, set_capabiliti
 
 use crate::identity::set_thread_ids;
 
-/// All that a multi-trans shell holds, and only inside its own user namespace.
+/// All that a template holds, or a multi-trans shell inside its own user namespace.
 pub const SWITCHING: CapabilitySet = CapabilitySet::SETUID.union(CapabilitySet::SETGID);
 
 /// How long a thread may take to run a signal handler.
 const SIGNAL_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// The next forked child is a shell, and keeps the capabilities.
+static PASSES_TO_CHILD: AtomicBool = AtomicBool::new(false);
+
+/// Leaves the calling thread only these capabilities, and makes them ambient, since no others
+/// survive the exec of an ordinary program. It is async-signal-safe.
+pub fn keep_only(kept: CapabilitySet) -> rustix::io::Result<()> {
+    let sets = CapabilitySets {
+        effective: kept,
+        permitted: kept,
+        inheritable: kept,
+    };
+    set_capabilities(None, sets)?;
+    kept.iter()
+        .try_for_each(|one| rustix::thread::configure_capability_in_ambient_set(one, true))
+}
+
+pub(crate) fn pass_to_next_child() {
+    PASSES_TO_CHILD.store(true, Ordering::Relaxed);
+}
 
 /// Closes this process's memory to its callers, and takes every capability from the programs it
 /// starts and from the children it forks.
@@ -21,7 +43,8 @@ pub fn confine_to_this_process() -> io::Result<()> {
     clear_inheritable()?;
     clear_in_other_threads()?;
     set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-    crate::fork::in_every_child(drop_privileges_in_child);
+    static REGISTER: Once = Once::new();
+    REGISTER.call_once(|| crate::fork::in_every_child(drop_privileges_in_child));
     Ok(())
 }
 
@@ -86,14 +109,11 @@ fn threads_with_inheritable() -> io::Result<Vec<libc::pid_t>> {
 /// Runs in a forked child. One that never execs would otherwise keep the saved ids and the
 /// capabilities.
 extern "C" fn drop_privileges_in_child() {
-    let none = CapabilitySet::empty();
-    let sets = CapabilitySets {
-        effective: none,
-        permitted: none,
-        inheritable: none,
-    };
+    if PASSES_TO_CHILD.swap(false, Ordering::Relaxed) {
+        return;
+    }
     if set_thread_ids(geteuid().as_raw(), getegid().as_raw()).is_err()
-        || set_capabilities(None, sets).is_err()
+        || keep_only(CapabilitySet::empty()).is_err()
     {
         std::process::abort();
     }

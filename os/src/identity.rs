@@ -86,6 +86,18 @@ pub fn switch_this_thread(to: &User) -> io::Result<()> {
     Ok(())
 }
 
+/// Sets the groups, and the real, effective and saved ids, of the calling thread alone. It is
+/// async-signal-safe.
+pub fn set_ids(user: &User) -> nix::Result<()> {
+    if !user.has_valid_ids() {
+        return Err(Errno::EINVAL);
+    }
+    let groups = &user.groups[..];
+    // SAFETY: the pointer and the length describe a live slice of gids.
+    Errno::result(unsafe { libc::syscall(libc::SYS_setgroups, groups.len(), groups.as_ptr()) })?;
+    set_thread_ids(user.uid, user.gid)
+}
+
 /// Sets the real, effective and saved ids of the calling thread alone, for a process that has only
 /// one. It is async-signal-safe.
 pub fn set_thread_ids(uid: u32, gid: u32) -> nix::Result<()> {

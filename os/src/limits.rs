@@ -1,6 +1,7 @@
 //! The resource limits of this process.
 
-use rustix::process::{Resource, Rlimit, setrlimit};
+use rustix::process::{Pid, Resource, Rlimit, prlimit, setrlimit};
+use serde::{Deserialize, Serialize};
 
 /// Linux ignores the two that are left out, `Rss` and `Locks`.
 const RESOURCES: [Resource; 14] = {
@@ -11,24 +12,70 @@ const RESOURCES: [Resource; 14] = {
     ]
 };
 
-#[derive(Debug)]
-pub struct Limits([Rlimit; RESOURCES.len()]);
+/// The soft and the hard limit of each resource.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Limits([[Option<u64>; 2]; RESOURCES.len()]);
 
 impl Limits {
     pub fn capture() -> Self {
-        Self(RESOURCES.map(getrlimit))
+        Self((RESOURCES.map(getrlimit)).map(|limit| [limit.current, limit.maximum]))
+    }
+
+    fn iter(&self) -> impl Iterator<Item = (Resource, Rlimit)> {
+        let limits = self.0.map(|[current, maximum]| Rlimit { current, maximum });
+        RESOURCES.into_iter().zip(limits)
+    }
+
+    /// Changes one of these values, and not the process's limit.
+    pub fn change(&mut self, resource: Resource, to: impl Fn(Rlimit) -> Rlimit) {
+        let each = self.0.iter_mut().zip(RESOURCES);
+        for ([current, maximum], _) in each.filter(|(_, it)| *it == resource) {
+            Rlimit {
+                current: *current,
+                maximum: *maximum,
+            } = to(Rlimit {
+                current: *current,
+                maximum: *maximum,
+            });
+        }
+    }
+
+    /// Gives another process those limits that are above our own hard ones, if we have
+    /// `CAP_SYS_RESOURCE`.
+    pub fn raise_for(&self, process: Pid) {
+        for (resource, limit) in self.iter() {
+            if at_most(limit, getrlimit(resource).maximum) != limit {
+                let _ = prlimit(Some(process), resource, limit);
+            }
+        }
+    }
+
+    /// Sets the limits, each no higher than the present hard one.
+    pub fn set_as_far_as_allowed(&self) -> rustix::io::Result<()> {
+        self.iter().try_for_each(|(resource, limit)| {
+            setrlimit(resource, at_most(limit, getrlimit(resource).maximum))
+        })
     }
 
     /// Fails if a hard limit has been lowered, but restores the others all the same.
     pub fn restore(&self) -> rustix::io::Result<()> {
         let mut result = Ok(());
-        for (resource, limit) in RESOURCES.into_iter().zip(self.0) {
+        for (resource, limit) in self.iter() {
             // A hard limit of zero can't have changed.
             if limit.maximum != Some(0) && getrlimit(resource) != limit {
                 result = result.and(setrlimit(resource, limit));
             }
         }
         result
+    }
+}
+
+/// Lowers both limits to `bound`. `None` is no limit.
+pub fn at_most(limit: Rlimit, bound: Option<u64>) -> Rlimit {
+    let lower = |value: Option<u64>| value.into_iter().chain(bound).min();
+    Rlimit {
+        current: lower(limit.current),
+        maximum: lower(limit.maximum),
     }
 }
 

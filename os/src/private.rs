@@ -15,11 +15,17 @@ static WORDS_IN_USE: AtomicUsize = AtomicUsize::new(0);
 #[derive(Debug)]
 pub struct PrivateFd(OwnedFd);
 
-impl PrivateFd {
-    fn place(&self) -> (usize, u64) {
-        let number = self.0.as_raw_fd() as usize;
-        (number / 64, 1 << (number % 64))
-    }
+/// The descriptor's word and bit.
+fn place(descriptor: impl AsFd) -> (usize, u64) {
+    let number = descriptor.as_fd().as_raw_fd() as usize;
+    (number / 64, 1 << (number % 64))
+}
+
+pub(crate) fn is_private(descriptor: BorrowedFd<'_>) -> bool {
+    let (word, bit) = place(descriptor);
+    PRIVATE
+        .get(word)
+        .is_some_and(|it| it.load(SeqCst) & bit != 0)
 }
 
 impl From<OwnedFd> for PrivateFd {
@@ -27,7 +33,7 @@ impl From<OwnedFd> for PrivateFd {
         static REGISTER: Once = Once::new();
         REGISTER.call_once(|| in_every_child(replace_with_dev_null));
         let private = Self(descriptor);
-        let (word, bit) = private.place();
+        let (word, bit) = place(&private);
         PRIVATE[word].fetch_or(bit, SeqCst);
         WORDS_IN_USE.fetch_max(word + 1, SeqCst);
         private
@@ -42,7 +48,7 @@ impl AsFd for PrivateFd {
 
 impl Drop for PrivateFd {
     fn drop(&mut self) {
-        let (word, bit) = self.place();
+        let (word, bit) = place(&self.0);
         PRIVATE[word].fetch_and(!bit, SeqCst);
     }
 }

@@ -62,21 +62,26 @@ fn replace(path: &Path, text: &str) -> io::Result<()> {
 /// The text of a new profile, with comments. Nobody may call it until its allow lists are filled.
 pub fn template(name: &str, schedule: Schedule, program: &[String]) -> String {
     let built_in = program.first().is_some_and(|program| program == OWN_NAME);
+    let account = name.to_ascii_lowercase();
+    let account = toml::Value::from(account.replace(|c: char| !c.is_ascii_alphanumeric(), "-"));
     let schedule_keys = match schedule {
         Schedule::Standard if !built_in => "\n\
             # The program reads stdin and writes stdout. Remove this if it uses the SDK.\n\
             io = \"stdio\"\n"
             .to_owned(),
-        Schedule::Standard | Schedule::PerUser => String::new(),
+        Schedule::Standard => String::new(),
+        Schedule::PerUser => format!(
+            "\n\
+            # Run start-up once, trusted as root is, and fork each user's shell from it.\n\
+            # Give each TP its own account, made with `useradd --system`.\n\
+            # preload = true\n\
+            # generic_id = {account}\n"
+        ),
         Schedule::MultiTrans => format!(
             "\n\
             # The account that the shell runs as outside conversations.\n\
             # Give each TP its own, made with `useradd --system`.\n\
-            generic_id = {}\n",
-            toml::Value::from(
-                name.to_ascii_lowercase()
-                    .replace(|c: char| !c.is_ascii_alphanumeric(), "-")
-            ),
+            generic_id = {account}\n"
         ),
     };
     let setuid = match schedule {

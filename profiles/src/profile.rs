@@ -27,8 +27,10 @@ pub struct Profile {
     pub is_relay: bool,
     pub schedule: Schedule,
     pub io: Io,
-    /// The account that a shell starts under. It is set for `multi-trans`, and wherever `anonymous`
-    /// is.
+    /// Shells are forks of a template, which has run the program's start-up.
+    pub preload: bool,
+    /// The account that a shell starts under. It is set for `multi-trans`, and wherever `preload` or
+    /// `anonymous` is.
     pub generic_id: Option<String>,
     pub class: String,
     /// The executable, as an absolute path. `None` stands for `multitrans` itself.
@@ -172,6 +174,7 @@ impl Default for Profile {
             is_relay: false,
             schedule: Schedule::Standard,
             io: Io::Conversation,
+            preload: false,
             generic_id: None,
             class: crate::Config::DEFAULT_CLASS.into(),
             executable: None,

@@ -35,6 +35,7 @@ pub(crate) fn read(
     file.set(&mut profile.active, "active", flag);
     file.set(&mut profile.schedule, "schedule", keyword);
     file.set(&mut profile.io, "io", keyword);
+    file.set(&mut profile.preload, "preload", flag);
     profile.generic_id = file.get("generic_id", generic_id);
     file.set(&mut profile.class, "class", class(config));
     profile.program = file
@@ -171,12 +172,25 @@ fn reject_contradictions(file: &Table<'_>, profile: &Profile) {
             r#"write schedule = "standard", or remove `io` if the program uses the SDK"#,
         );
     }
+    if profile.preload && profile.io != Io::Conversation {
+        file.reject(
+            "preload",
+            "only a program that uses the SDK can be forked after its start-up",
+            "remove `preload`, or remove `io` if the program uses the SDK",
+        );
+    }
     if !file.has("generic_id") {
         let help = r#"add generic_id = "NAME", naming an account of this TP's own"#;
         if multi_trans {
             file.reject(
                 "schedule",
                 "a multi-trans shell needs a `generic_id` to start under",
+                help,
+            );
+        } else if profile.preload {
+            file.reject(
+                "preload",
+                "`preload` needs a `generic_id`, under which the program's start-up runs",
                 help,
             );
         } else if profile.anonymous {

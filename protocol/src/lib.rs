@@ -25,6 +25,7 @@ mod memory {
 mod ring;
 pub mod session;
 pub mod state;
+pub mod template;
 pub mod text;
 
 pub use error::{Error, ErrorKind, Result};

@@ -70,7 +70,7 @@ pub enum Metering {
 }
 
 /// The first packet to a shell. Two descriptors come with it: the link's memory, and the pipe
-/// behind the shell's output.
+/// behind the shell's output. A [template](crate::template) gets a third, the socket for its orders.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ShellConfig {
     pub tp: String,

@@ -7,6 +7,7 @@ use std::os::unix::net::UnixStream;
 
 use multitrans_os::socket;
 use rustix::event::{Timespec, epoll};
+use signal_hook::SigId;
 
 /// Names a watched descriptor or signal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -16,9 +17,12 @@ pub struct Token(pub u64);
 pub struct Events {
     epoll: OwnedFd,
     /// A signal's handler writes to the peer of its socket.
-    signals: HashMap<Token, UnixStream>,
+    signals: HashMap<Token, (i32, SigId, UnixStream)>,
     next_token: u64,
 }
+
+/// The signals that a template watched, and its next token.
+pub struct WatchedSignals(Vec<(Token, i32)>, u64);
 
 impl Events {
     pub fn new() -> io::Result<Self> {
@@ -52,10 +56,35 @@ impl Events {
             )));
         }
         let (reader, writer) = UnixStream::pair()?;
-        signal_hook::low_level::pipe::register(signal, writer)?;
+        let handler = signal_hook::low_level::pipe::register(signal, writer)?;
         let token = self.watch_descriptor(reader.as_fd())?;
-        self.signals.insert(token, reader);
+        self.signals.insert(token, (signal, handler, reader));
         Ok(token)
+    }
+
+    /// Closes the descriptors, which a template's shells must not share.
+    pub fn close(self) -> WatchedSignals {
+        let signals = self
+            .signals
+            .into_iter()
+            .map(|(token, (signal, handler, _))| {
+                signal_hook::low_level::unregister(handler);
+                (token, signal)
+            });
+        WatchedSignals(signals.collect(), self.next_token)
+    }
+
+    /// Watches the signals under their old tokens.
+    pub fn watch_again(
+        &mut self,
+        WatchedSignals(signals, next_token): WatchedSignals,
+    ) -> io::Result<()> {
+        for (token, signal) in signals {
+            self.next_token = token.0;
+            self.watch_signal(signal)?;
+        }
+        self.next_token = next_token;
+        Ok(())
     }
 
     /// Does not wait. The kernel hands out ready descriptors in rotation, so none starves.
@@ -63,7 +92,7 @@ impl Events {
         let mut ready = [std::mem::MaybeUninit::uninit(); 1];
         let (ready, _) = epoll::wait(&self.epoll, &mut ready, Some(&Timespec::default()))?;
         let token = ready.first().map(|event| Token(event.data.u64()));
-        if let Some(signal) = token.and_then(|token| self.signals.get(&token)) {
+        if let Some((.., signal)) = token.and_then(|token| self.signals.get(&token)) {
             socket::drain_wakeups(signal);
         }
         Ok(token)

@@ -8,7 +8,7 @@
 //! ```
 //!
 //! A complete shell, which serves each request as the Unix user who sent it. It reads users' files,
-//! so its profile should say `schedule = "per-user"`:
+//! so its profile should say `schedule = "per-user"`, with `preload = true` to start it only once:
 //!
 //! ```no_run
 //! use multitrans_sdk::Shell;
@@ -57,6 +57,7 @@ mod shell;
 mod spin;
 #[cfg(feature = "transactions")]
 pub mod syncpoint;
+mod template;
 pub mod testing;
 mod user;
 

@@ -22,7 +22,7 @@ pub struct Reporter {
     pub link: ShellLink,
     pub socket: PrivateFd,
     /// The pipe behind stdout and stderr.
-    output: PrivateFd,
+    pub output: PrivateFd,
     meter: Meter,
 }
 

@@ -9,6 +9,7 @@ use multitrans_client::deadline_after;
 use multitrans_os::identity::User as Account;
 use multitrans_os::inherited::{LIFELINE_DESCRIPTOR, LINK_DESCRIPTOR};
 use multitrans_os::private::PrivateFd;
+use multitrans_os::template::privilege;
 use multitrans_os::{capabilities, clock, inherited, socket};
 use multitrans_protocol::constants::LEASE_IDLE_TIMEOUT;
 use multitrans_protocol::link::{
@@ -23,6 +24,7 @@ use crate::events::{Events, Token};
 use crate::handover::Handover;
 use crate::intake::Intake;
 use crate::reporter::{Reporter, Serving, SharedReporter};
+use crate::template::{self, Fork};
 use crate::user::User;
 use crate::{ErrorKind, Result, Schedule};
 
@@ -80,6 +82,8 @@ pub struct Shell {
     own_user: User,
     reporter: SharedReporter,
     intake: Intake,
+    /// Only a template has this socket.
+    fork_orders: Option<PrivateFd>,
     /// The first wait for work makes this, so that it records the environment as start-up left it.
     handover: Option<Handover>,
     events: Option<Events>,
@@ -96,32 +100,29 @@ impl Shell {
     /// Takes over the link to the scheduler. Call it first: programs that a multi-trans shell
     /// starts before this inherit its power to switch identity.
     pub fn start() -> Result<Self> {
-        let not_scheduled = || {
-            ErrorKind::NotScheduled.because(
-                "a multitrans scheduler must start it, and it makes one shell; name it as the `program` of a profile, or run it with `multitrans dev -- PROGRAM`",
-            )
-        };
-        let (link, diversion) = match diversion::accept()? {
-            Some((link, connection)) => (link, Some(connection)),
-            None => {
-                std::env::var_os(SHELL_VARIABLE).ok_or_else(not_scheduled)?;
-                let link = inherited::take(LINK_DESCRIPTOR).map_err(|_| not_scheduled())?;
-                (link, None)
-            }
-        };
+        if let Some((link, connection)) = diversion::accept()? {
+            return Self::on_link(link, Some(connection));
+        }
+        std::env::var_os(SHELL_VARIABLE).ok_or_else(not_scheduled)?;
+        let link = inherited::take(LINK_DESCRIPTOR).map_err(|_| not_scheduled())?;
+        let shell = Self::on_link(link, None)?;
+        keep_open(inherited::take(LIFELINE_DESCRIPTOR)?);
+        match (shell.config.switches, &shell.fork_orders) {
+            (true, Some(_)) => template::hold_back_privilege(&shell.config)?,
+            (true, None) => capabilities::confine_to_this_process()?,
+            (false, _) => {}
+        }
+        Ok(shell)
+    }
+
+    fn on_link(link: OwnedFd, diversion: Option<PrivateFd>) -> Result<Self> {
         let (mut packet, mut descriptors) = (vec![0; MAX_PACKET], Vec::new());
         let length =
             socket::receive(&link, &mut packet, &mut descriptors).map_err(|_| not_scheduled())?;
         let config: ShellConfig = message::decode(&packet[..length])?;
-        let [memory, output] =
-            <[OwnedFd; 2]>::try_from(descriptors).map_err(|_| not_scheduled())?;
-        // The lifeline must stay open for as long as the process lives.
-        if diversion.is_none() {
-            std::mem::forget(PrivateFd::from(inherited::take(LIFELINE_DESCRIPTOR)?));
-        }
-        if config.switches {
-            capabilities::confine_to_this_process()?;
-        }
+        let mut descriptors = descriptors.into_iter();
+        let (memory, output) =
+            (descriptors.next().zip(descriptors.next())).ok_or_else(not_scheduled)?;
         Ok(Self {
             intake: Intake::new(link.as_fd())?,
             reporter: SharedReporter::new(
@@ -132,6 +133,7 @@ impl Shell {
             ),
             own_user: User::of(&config.own_user),
             config,
+            fork_orders: descriptors.next().map(PrivateFd::from),
             handover: None,
             events: None,
             event_came_last: false,
@@ -139,6 +141,17 @@ impl Shell {
             current: None,
             _diversion: diversion,
         })
+    }
+
+    /// Ends the part of start-up that shells share. With `preload = true` in the profile, this
+    /// process becomes the TP's template, and the call returns once in each shell that is forked from
+    /// it. Otherwise, and the second time, it does nothing.
+    ///
+    /// The first wait for work calls this. Call it yourself to give each shell connections, threads
+    /// or watched descriptors of its own. If start-up has left one, the process ends with a message
+    /// that names it.
+    pub fn end_preload(&mut self) -> Result<()> {
+        self.end_preload_with(None)
     }
 
     /// The name of the TP that this shell serves.
@@ -152,7 +165,7 @@ impl Shell {
     }
 
     /// Who the shell is outside conversations: the generic ID, or under `standard` and
-    /// `per-user` the caller.
+    /// `per-user` the caller. Under `preload` it is the generic ID until [`Self::end_preload`].
     pub fn own_user(&self) -> &User {
         &self.own_user
     }
@@ -251,8 +264,13 @@ impl Shell {
         }
     }
 
+    /// Returns false in a child that the program has forked.
+    pub(crate) fn is_in_own_process(&self) -> bool {
+        self.reporter.lock().link.is_mapped()
+    }
+
     fn require_own_process(&self) -> Result<()> {
-        match self.reporter.lock().link.is_mapped() {
+        match self.is_in_own_process() {
             true => Ok(()),
             false => Err(ErrorKind::State.because("a forked child can't use its parent's shell")),
         }
@@ -278,6 +296,7 @@ impl Shell {
     }
 
     fn find_work(&mut self, generic: bool, timeout: Duration) -> Result<Found> {
+        self.end_preload()?;
         self.require_own_process()?;
         let was_serving = self.finish(true);
         let shared = self.reporter.clone();
@@ -438,6 +457,12 @@ pub trait ShellExt {
 
     /// The account behind [`Shell::own_user`].
     fn own_account(&self) -> &Account;
+
+    /// Whether [`Shell::end_preload`] has yet to fork.
+    fn is_template(&self) -> bool;
+
+    /// [`Shell::end_preload`], with an interpreter's own `fork`.
+    fn end_preload_with(&mut self, fork: Option<Fork<'_>>) -> Result<()>;
 }
 
 impl ShellExt for Shell {
@@ -453,12 +478,45 @@ impl ShellExt for Shell {
     fn own_account(&self) -> &Account {
         &self.config.own_user
     }
+
+    fn is_template(&self) -> bool {
+        self.fork_orders.is_some()
+    }
+
+    fn end_preload_with(&mut self, fork: Option<Fork<'_>>) -> Result<()> {
+        let Some(orders) = self.fork_orders.take() else {
+            return Ok(());
+        };
+        self.require_own_process()?;
+        let signals = self.events.take().map(Events::close);
+        let [link, lifeline] = template::serve(orders, &mut self.reporter.lock(), fork);
+        keep_open(lifeline);
+        *self = Self::on_link(link, None)?;
+        if self.config.switches {
+            privilege::take_up()?;
+        }
+        match signals {
+            Some(signals) => Ok(self.events()?.watch_again(signals)?),
+            None => Ok(()),
+        }
+    }
+}
+
+fn not_scheduled() -> crate::Error {
+    ErrorKind::NotScheduled.because(
+        "a multitrans scheduler must start it, and it makes one shell; name it as the `program` of a profile, or run it with `multitrans dev -- PROGRAM`",
+    )
+}
+
+/// The lifeline must stay open for as long as the process lives.
+fn keep_open(lifeline: OwnedFd) {
+    std::mem::forget(PrivateFd::from(lifeline));
 }
 
 impl Drop for Shell {
     /// What the program does after this is clean-up, under the generic ID.
     fn drop(&mut self) {
-        if self.reporter.lock().link.is_mapped() {
+        if self.is_in_own_process() {
             if let Some(mut transaction) = self.transaction().filter(|_| std::thread::panicking()) {
                 transaction.abend("the TP panicked; see `multitrans logs`");
             }
@@ -483,6 +541,15 @@ pub(crate) enum Served<'shell> {
 }
 
 impl Transaction<'_> {
+    /// The shell that serves the request, unless this is a child that the program has forked.
+    #[cfg(feature = "transactions")]
+    pub(crate) fn own_shell(&self) -> Option<&Shell> {
+        match &self.0 {
+            Served::By(shell) if shell.is_in_own_process() => Some(shell),
+            _ => None,
+        }
+    }
+
     /// Runs `handler`, and ends the conversation as [`Shell::serve`] says.
     pub(crate) fn run(
         &mut self,

@@ -16,6 +16,7 @@ mod idle;
 mod languages;
 mod mlf;
 mod new_session;
+mod preload;
 mod remote;
 mod slow;
 mod standard;
@@ -52,6 +53,10 @@ pub const ALL: &[Row] = &[
     new_session::ROW,
     command::ROW,
     standard::ROW,
+    preload::STANDARD,
+    preload::DJANGO,
+    preload::PANDAS,
+    preload::AT_ONCE,
     mlf::ROW,
     languages::C,
     languages::PYTHON_ONE_CALLER,

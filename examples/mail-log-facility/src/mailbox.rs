@@ -34,8 +34,8 @@ impl Mailbox {
         self.bytes -= old.map_or(0, |old| old.1.bytes.len());
     }
 
-    pub fn at(&self, place: &Place) -> Option<&Note> {
-        self.files.get(place).map(|stored| &stored.1)
+    pub fn at(&self, place: &Place) -> Option<&Stored> {
+        self.files.get(place)
     }
 
     pub fn places(&self) -> impl ExactSizeIterator<Item = &Place> {

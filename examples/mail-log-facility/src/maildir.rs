@@ -43,6 +43,14 @@ pub struct NoteId {
     inode: u64,
 }
 
+/// Whether the file is still the one that a note was read from.
+pub fn is_unchanged(folder: &Directory, name: &OsStr, (id, note): &(NoteId, Note)) -> bool {
+    rustix::fs::statat(folder, name, rustix::fs::AtFlags::SYMLINK_NOFOLLOW).is_ok_and(|file| {
+        (file.st_ino, file.st_size) == (id.inode, note.bytes.len() as i64)
+            && (file.st_mtime, file.st_mtime_nsec as i64) == id.delivered
+    })
+}
+
 pub fn read(folder: &Directory, name: &OsStr) -> io::Result<(NoteId, Note)> {
     let file = folder.file(name, OFlags::RDONLY)?;
     let metadata = file.metadata()?;

@@ -44,10 +44,12 @@ fn main() -> ExitCode {
 fn run(spool: &Path) -> Result<()> {
     // Initialization, under the generic ID.
     let mut shell = Shell::start()?;
-    let mut spool = Spool::load(spool)?;
-    shell.watch_descriptor(&spool)?;
+    let spool = Spool::load(spool)?;
     let (notes, maildirs) = spool.counts();
     eprintln!("mlf: loaded {notes} notes from {maildirs} Maildirs");
+    // With `preload = true`, the above runs once for all shells, and the rest in each.
+    let mut spool = spool.share(|| shell.end_preload())?;
+    shell.watch_descriptor(&spool)?;
 
     loop {
         match shell.get_transaction()? {

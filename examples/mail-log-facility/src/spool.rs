@@ -40,11 +40,26 @@ impl Spool {
     pub fn load(path: &Path) -> Result<Self> {
         // The working directory changes with each caller.
         let path = std::path::absolute(path)?;
+        Self::catch_up(path, HashMap::new())
+    }
+
+    /// Calls `fork`, which may return in many processes and much later. They share the notes, but
+    /// each needs an inotify instance of its own, and reads what has changed meanwhile.
+    pub fn share<E>(self, fork: impl FnOnce() -> Result<(), E>) -> Result<Self>
+    where
+        anyhow::Error: From<E>,
+    {
+        drop(self.watcher);
+        fork()?;
+        Self::catch_up(self.path, self.mailboxes)
+    }
+
+    fn catch_up(path: PathBuf, mailboxes: HashMap<String, Mailbox>) -> Result<Self> {
         open(&path)?;
         let mut spool = Self {
             watcher: Watcher::new(&path)?,
             path,
-            mailboxes: HashMap::new(),
+            mailboxes,
             unreadable: HashMap::new(),
             unwatched: HashSet::new(),
             loaded: false,
@@ -190,6 +205,12 @@ impl Spool {
         let mut news = Vec::new();
         for place in stale.places {
             let (folder, name) = &place;
+            if let (false, Some(directory), Some(old)) =
+                (self.loaded, folders.get(folder), mailbox.at(&place))
+                && maildir::is_unchanged(directory, name, old)
+            {
+                continue;
+            }
             let note = folders.get(folder).and_then(|directory| {
                 if_present(maildir::read(directory, name).map(Rc::new)).unwrap_or_else(|error| {
                     log_error(
@@ -201,7 +222,9 @@ impl Spool {
                 })
             });
             // A file that is written in place is empty at first.
-            let known = mailbox.at(&place).is_some_and(|old| !old.bytes.is_empty());
+            let known = mailbox
+                .at(&place)
+                .is_some_and(|old| !old.1.bytes.is_empty());
             if self.loaded && *folder == Folder::New && !known {
                 news.extend(note.clone().filter(|note| !note.1.bytes.is_empty()));
             }

@@ -1,22 +1,15 @@
 //! Forks a process that has other threads, and collects the child.
 
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
 use std::time::Duration;
 use std::{io, mem, ptr};
 
+use multitrans_os::fork::{Parent, clone};
 use nix::errno::Errno;
 use nix::sys::signal::{SigSet, SigmaskHow};
 use nix::unistd::Pid;
 
-/// Whose child a new process is.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Parent {
-    ThisProcess,
-    OurParent,
-}
-
-/// Forks, straight into `cgroup` if given: moving a process afterwards takes milliseconds.
-/// The child runs `body` with all signals blocked, then exits with status 127.
+/// Forks as [`clone`] does. The child runs `body` with all signals blocked, then exits with status 127.
 ///
 /// # Safety
 /// `body` must be async-signal-safe, and must not use libc's calls that reach all threads.
@@ -25,39 +18,15 @@ pub(crate) unsafe fn fork_raw(
     parent: Parent,
     body: impl FnOnce(),
 ) -> io::Result<Pid> {
-    const CLONE_INTO_CGROUP: u64 = 1 << 33;
-    const AS_SIBLING: u64 = libc::CLONE_PARENT as u64;
     let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
-    // SAFETY: without CLONE_VM the child has its own copy of memory, and the caller guarantees that
-    // `body` is safe there.
+    // SAFETY: the caller guarantees that `body` is safe in the child.
     let pid = unsafe {
-        let pid = match (cgroup, parent) {
-            (Some(cgroup), _) => {
-                let mut request: libc::clone_args = mem::zeroed();
-                request.flags = CLONE_INTO_CGROUP;
-                // A sibling has our own exit signal.
-                match parent {
-                    Parent::ThisProcess => request.exit_signal = libc::SIGCHLD as u64,
-                    Parent::OurParent => request.flags |= AS_SIBLING,
-                }
-                request.cgroup = cgroup.as_raw_fd() as u64;
-                libc::syscall(libc::SYS_clone3, &raw mut request, size_of_val(&request)) as i32
-            }
-            (None, Parent::ThisProcess) => libc::fork(),
-            // A container may forbid `clone3`. On s390x, `clone` takes the stack before the flags.
-            (None, Parent::OurParent) => {
-                let [first, second] = match cfg!(target_arch = "s390x") {
-                    true => [0, AS_SIBLING],
-                    false => [AS_SIBLING, 0],
-                };
-                libc::syscall(libc::SYS_clone, first, second, 0usize, 0usize, 0usize) as i32
-            }
-        };
-        if pid == 0 {
+        let pid = clone(cgroup, parent);
+        if pid == Ok(0) {
             body();
             libc::_exit(127);
         }
-        Errno::result(pid)
+        pid
     };
     mask.thread_set_mask()?;
     Ok(Pid::from_raw(pid?))

@@ -4,12 +4,13 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
+use multitrans_os::fork::Parent;
 use nix::errno::Errno;
 use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::waitpid;
 use nix::unistd::Pid;
 
-use crate::fork::{Parent, fork_raw};
+use crate::fork::fork_raw;
 
 /// A user namespace owned by this process's user. Only the ids in its maps exist inside it.
 #[derive(Debug)]

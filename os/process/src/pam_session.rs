@@ -104,7 +104,7 @@ impl PamSession {
     /// Applies the rules to this process, and returns the variables that they set.
     pub fn open(&mut self) -> io::Result<Vec<(OsString, OsString)>> {
         // If no rule makes a keyring for the user, the session must not have the scheduler's.
-        crate::spawn::leave_session_keyring(false);
+        multitrans_os::keyring::leave_session(false);
         // SAFETY: the signatures are those of <security/pam_appl.h>, and the handle is live.
         // `pam_strerror` returns a static string. The list of variables is ours, and ends in a
         // null; it is small, and is not freed.

@@ -7,8 +7,11 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::{io, ptr};
 
 use multitrans_os::capabilities::SWITCHING;
-use multitrans_os::identity::User;
+use multitrans_os::fork::Parent;
+use multitrans_os::identity::{User, set_ids};
 use multitrans_os::inherited::{LIFELINE_DESCRIPTOR, LINK_DESCRIPTOR};
+use multitrans_os::keyring;
+use multitrans_os::limits::at_most;
 use multitrans_os::working_directory::WorkingDirectory;
 use nix::errno::Errno;
 use nix::sys::signal::SigSet;
@@ -16,9 +19,8 @@ use nix::unistd::Pid;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{self, CapabilitySet};
 
-use crate::fork::{Parent, fork_raw};
+use crate::fork::fork_raw;
 use crate::namespace::UserNamespace;
-use crate::privilege::{keep_capabilities, set_ids};
 
 /// Where the child keeps the program's file until the exec.
 const PROGRAM_DESCRIPTOR: RawFd = 5;
@@ -38,6 +40,8 @@ pub struct Launch<'a> {
     pub user: Option<&'a User>,
     /// The user namespace within which the process may switch identity.
     pub ceiling: Option<&'a UserNamespace>,
+    /// The process keeps the capabilities to switch identity, within `ceiling` if there is one.
+    pub switches: bool,
     pub no_new_privileges: bool,
     /// Each limit is set as far as we may: raising a hard one takes `CAP_SYS_RESOURCE`.
     pub limits: &'a [(Resource, Rlimit)],
@@ -98,9 +102,10 @@ impl Launch<'_> {
         environment: &[*const c_char],
     ) -> Result<Infallible, Failure> {
         step("start a session for", rustix::process::setsid())?;
-        tie_to_lifeline(descriptors[LIFELINE_DESCRIPTOR as usize])?;
+        tie_to_lifeline(descriptors[LIFELINE_DESCRIPTOR as usize], Pid::this())
+            .map_err(|errno| ("set up the kill signal for", errno))?;
         if self.user.is_some() && !self.from_pam_helper {
-            leave_session_keyring(self.ceiling.is_some());
+            keyring::leave_session(self.switches);
         }
         if let Some(ceiling) = self.ceiling {
             let kind = Some(thread::LinkNameSpaceType::User);
@@ -129,10 +134,21 @@ impl Launch<'_> {
             step("set the limits of", setrlimit(resource, limit))?;
         }
         if let Some(user) = self.user {
+            // Leaving uid 0 would otherwise empty the permitted set. The exec clears this flag.
+            step(
+                "set the ids of",
+                thread::set_keep_capabilities(self.switches),
+            )?;
             set_ids(user).map_err(|errno| ("set the ids of", errno))?;
         }
-        let capabilities = self.ceiling.map_or(CapabilitySet::empty(), |_| SWITCHING);
-        step("set the capabilities of", keep_capabilities(capabilities))?;
+        let capabilities = match self.switches {
+            true => SWITCHING,
+            false => CapabilitySet::empty(),
+        };
+        step(
+            "set the capabilities of",
+            multitrans_os::capabilities::keep_only(capabilities),
+        )?;
         if self.no_new_privileges {
             step("set no_new_privs for", thread::set_no_new_privs(true))?;
         }
@@ -174,15 +190,6 @@ pub fn set_oom_score(score: &str) -> rustix::io::Result<()> {
     rustix::io::write(file, score.as_bytes()).map(drop)
 }
 
-/// `None` is no limit.
-fn at_most(limit: Rlimit, bound: Option<u64>) -> Rlimit {
-    let lower = |value: Option<u64>| value.into_iter().chain(bound).min();
-    Rlimit {
-        current: lower(limit.current),
-        maximum: lower(limit.maximum),
-    }
-}
-
 type Failure = (&'static str, Errno);
 
 /// The one action whose failure names the directory, and not the program.
@@ -215,40 +222,19 @@ fn pointers(strings: &[CString]) -> Vec<*const c_char> {
         .collect()
 }
 
-/// Has the kernel kill this process group when the pipe closes. The kernel signals with the rights
-/// of whoever set the owner, so this must come before the switch of identity.
-fn tie_to_lifeline(reader: BorrowedFd<'_>) -> Result<(), Failure> {
+/// Has the kernel kill the process group that `leader` has, or will have, when the pipe closes. The
+/// kernel signals with the rights of whoever calls this, so it must come before a switch of identity.
+pub fn tie_to_lifeline(reader: BorrowedFd<'_>, leader: Pid) -> nix::Result<()> {
     const F_SETSIG: libc::c_int = 10;
-    let group = -rustix::process::getpid().as_raw_pid();
     for (command, value) in [
-        (libc::F_SETOWN, group),
+        (libc::F_SETOWN, -leader.as_raw()),
         (F_SETSIG, libc::SIGKILL),
         (libc::F_SETFL, libc::O_ASYNC),
     ] {
         // SAFETY: these commands take no pointer.
-        check("set up the kill signal for", unsafe {
-            libc::fcntl(reader.as_raw_fd(), command, value)
-        })?;
+        Errno::result(unsafe { libc::fcntl(reader.as_raw_fd(), command, value) })?;
     }
     Ok(())
-}
-
-/// Joins a new session keyring, since whoever inherits one can use its keys. A failure is ignored,
-/// because a kernel without keyrings has none to leak.
-pub(crate) fn leave_session_keyring(shared_by_callers: bool) {
-    const POSSESSOR_MAY_ONLY_LOOK: u32 = 0x0b00_0000;
-    // SAFETY: the only pointer is a null, which asks for a new keyring without a name.
-    unsafe {
-        let keyring = libc::syscall(libc::SYS_keyctl, libc::KEYCTL_JOIN_SESSION_KEYRING, 0usize);
-        if shared_by_callers && keyring > 0 {
-            libc::syscall(
-                libc::SYS_keyctl,
-                libc::KEYCTL_SETPERM,
-                keyring,
-                POSSESSOR_MAY_ONLY_LOOK,
-            );
-        }
-    }
 }
 
 /// Moves the descriptors to 0, 1, 2 and so on, and closes all others. This can't wait for the

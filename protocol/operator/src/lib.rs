@@ -127,6 +127,10 @@ pub enum ShellState {
     Busy,
     /// The shell is doing work of its own, under the generic ID.
     Generic,
+    /// The process is running the start-up that will make it a template.
+    Preloading,
+    /// The process serves no request, and forks the TP's shells.
+    Template,
     Ending,
 }
 
@@ -137,6 +141,8 @@ impl ShellState {
             Self::Idle => "idle",
             Self::Busy => "busy",
             Self::Generic => "generic",
+            Self::Preloading => "preloading",
+            Self::Template => "template",
             Self::Ending => "ending",
         }
     }

@@ -127,6 +127,7 @@ fn profile_from(base: Profile, registration: Registration, schedule: link::Sched
             true => Io::Stdio,
             false => Io::Conversation,
         },
+        preload: false,
         working_directory: registration.working_directory,
         limits: Limits {
             start_timeout: NO_LIMIT,

@@ -26,16 +26,18 @@ impl Dispatcher {
             let class = self.policy.class(id);
             (class.name, class.settings) = (name, settings);
         }
-        let mut old = std::mem::take(&mut self.specs);
+        let (mut old, mut changed) = (std::mem::take(&mut self.specs), Vec::new());
         for spec in specs {
             if old
                 .remove(&spec.tp.id)
                 .is_none_or(|old| old.tp.version != spec.tp.version)
             {
                 self.policy.class(spec.tp.id.class).set_tp(spec.tp.clone());
+                changed.push(spec.clone());
             }
             self.specs.insert(spec.tp.id, spec);
         }
+        self.renew_templates(&changed);
         self.revalidate();
         for id in old.into_keys() {
             self.policy.class(id.class).remove_tp(id, self.now);
@@ -48,6 +50,7 @@ impl Dispatcher {
             .class(spec.tp.id.class)
             .widen_tp(spec.tp.clone());
         self.specs.insert(spec.tp.id, spec);
+        self.renew_templates(&[]);
     }
 
     /// Closes the sessions, and ends the shells, whose grant or account is no longer valid.
@@ -80,7 +83,8 @@ impl Dispatcher {
     pub fn shell_with(&self, secret: Secret) -> Option<(Uid, Arc<LaunchSpec>)> {
         self.shells
             .values()
-            .find(|shell| shell.secret == secret)
+            // A template's secret is in the memory of every user's shell.
+            .find(|shell| shell.secret == secret && !shell.is_template)
             .map(|shell| (shell.owner.user.uid, shell.spec.clone()))
     }
 

@@ -16,6 +16,7 @@ mod shells;
 mod simulation;
 mod status;
 mod stuck;
+mod templates;
 
 use std::io;
 use std::mem::MaybeUninit;
@@ -36,6 +37,7 @@ use self::pipes::Pipes;
 pub use self::sessions::AdmittedConnection;
 use self::sessions::Sessions;
 use self::shells::ShellHandle;
+use self::templates::Templates;
 use crate::launch_spec::LaunchSpec;
 use crate::policy::{Action, Policy, RequestId, ShellId, Time, TpId};
 use crate::store::Ledger;
@@ -121,6 +123,7 @@ pub struct Dispatcher {
     sessions: Sessions,
     last_request: RequestId,
     shells: FxHashMap<ShellId, Box<ShellHandle>>,
+    templates: Templates,
     /// Shells whose reports are read at each step. Every other shell wakes us when it has one.
     polled: Vec<ShellId>,
     pipes: Arc<Pipes>,
@@ -205,6 +208,7 @@ impl Dispatcher {
             sessions: Sessions::new(),
             last_request,
             shells: FxHashMap::default(),
+            templates: Templates::default(),
             polled: Vec::new(),
             pipes,
             exits: Vec::new(),
@@ -230,6 +234,7 @@ impl Dispatcher {
             self.accounting.due,
             self.exits.first().map(|&(due, ..)| due),
             self.sessions.next_sweep,
+            self.templates.next_alarm(),
             has_reports.then_some(self.now),
         ];
         Some(alarms.into_iter().flatten().min()?.saturating_sub(self.now))
@@ -268,6 +273,7 @@ impl Dispatcher {
         if self.sessions.next_sweep.is_some_and(|due| due <= self.now) {
             self.sweep_idle_sessions();
         }
+        self.end_templates();
         if self.shells.is_empty() && self.sessions.open.is_empty() && self.stopping.is_some() {
             self.finish_stopping();
         }

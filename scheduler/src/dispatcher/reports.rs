@@ -136,6 +136,11 @@ impl Dispatcher {
         let shell = self.shells.get_mut(&id)?;
         let between_conversations = shell.conversation.is_none().then_some(());
         match report {
+            Report::Ready if shell.is_template => {
+                (shell.shell_socket, shell.has_asked_for_work) = (None, true);
+                let pid = shell.process.as_ref()?.pid();
+                self.template_is_ready(id, pid);
+            }
             Report::Ready | Report::OwnWork => {
                 between_conversations?;
                 shell.shell_socket = None;

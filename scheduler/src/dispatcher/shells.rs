@@ -27,7 +27,7 @@ use crate::directory::Account;
 use crate::diversion::NAME_SUFFIX;
 use crate::launch_spec::LaunchSpec;
 use crate::policy::{Blocker, Pool, Request, ShellId, Time, TpKind};
-use crate::supervisor::{Exit, LaunchJob, Process, SchedParams};
+use crate::supervisor::{Exit, LaunchJob, Process, Role, SchedParams};
 
 /// How long the last output of a shell that has exited is waited for.
 const LAST_OUTPUT_TIME: Duration = Duration::from_millis(500);
@@ -39,6 +39,7 @@ pub struct ShellHandle {
     /// The generic ID, or the user that the shell belongs to.
     pub pool: Pool,
     pub owner: Arc<Account>,
+    pub is_template: bool,
     pub secret: Secret,
     pub link: DispatcherLink,
     pub socket: OwnedFd,
@@ -229,20 +230,28 @@ impl Dispatcher {
             return drop((self.policy.class(id.class())).exited(id, false, error, self.now));
         }
         let name = spec.profile.name.clone();
-        if let Err(error) = self.launch(id, pool, spec, owner, max_conversations) {
+        let role = match spec.profile.preload {
+            true => self.template_for(&spec, pool.ceiling).map(Role::Fork),
+            false => Ok(Role::Program),
+        };
+        let launch = |role| self.launch(id, pool, spec, owner, max_conversations, (role, None));
+        if let Err(error) = role.and_then(launch) {
             let error = ErrorKind::StartFailed.because(format!("{name}: {error}"));
             (self.policy.class(id.class())).exited(id, false, error, self.now);
         }
     }
 
-    fn launch(
+    /// `orders` is a template's end of its socket for them.
+    pub(super) fn launch(
         &mut self,
         id: ShellId,
         pool: Pool,
         spec: Arc<LaunchSpec>,
         owner: Arc<Account>,
         max_conversations: u64,
+        (role, orders): (Role, Option<OwnedFd>),
     ) -> io::Result<()> {
+        let is_template = matches!(role, Role::Template);
         let (link, link_memory) = DispatcherLink::create()?;
         let (socket, their_socket) = socket::packet_pair()?;
         socket::refuse_descriptors(&socket);
@@ -256,7 +265,8 @@ impl Dispatcher {
             tp: profile.name.trim_end_matches(NAME_SUFFIX).into(),
             schedule: spec.schedule(),
             own_user: owner.user.clone(),
-            switches: !spec.ceilings.is_empty(),
+            switches: !spec.ceilings.is_empty()
+                || (is_template && rustix::process::geteuid().is_root()),
             working_directory: profile.working_directory.clone(),
             umask: (profile.umask).or((spec.tp.kind == TpKind::Shared).then_some(DEFAULT_UMASK)),
             metering: match spec.tp.kind {
@@ -268,15 +278,14 @@ impl Dispatcher {
             has_resources: !profile.transactions.resources.is_empty(),
             secret,
         };
-        socket::send(
-            &socket,
-            &message::encode(&config),
-            &[link_memory.as_fd(), their_output.as_fd()],
-        )?;
+        let descriptors = [&link_memory, &their_output].into_iter().chain(&orders);
+        let descriptors = Vec::from_iter(descriptors.map(AsFd::as_fd));
+        socket::send(&socket, &message::encode(&config), &descriptors)?;
         let shell_socket = Some(their_socket.try_clone()?);
         let (kill, killed) = oneshot::channel();
         let job = LaunchJob {
             id,
+            role,
             spec: spec.clone(),
             ceiling: spec.ceilings.get(pool.ceiling).cloned(),
             owner: owner.clone(),
@@ -290,6 +299,7 @@ impl Dispatcher {
             spec,
             pool,
             owner,
+            is_template,
             secret,
             link,
             socket,
@@ -369,6 +379,12 @@ impl Dispatcher {
         self.polled.retain(|&polled| polled != id);
         self.poller.remove(&shell.socket);
         let reason = self.settle_shell(&mut shell, &exit);
+        if shell.is_template {
+            return self.template_exited(id, &exit.how, reason);
+        }
+        if exit.is_template_lost {
+            return self.policy.class(id.class()).never_started(id);
+        }
         let tp = &shell.spec.profile.name;
         let error = ErrorKind::Abended.because(match shell.spec.diversion {
             Some(_) => format!("{tp} {}; see the terminal that it runs in", exit.how),

@@ -38,6 +38,7 @@ impl Dispatcher {
             self.describe_class(&self.policy.classes()[class.0], only_of, &mut status);
             status.classes.pop();
         }
+        status.shells.extend(self.describe_templates());
         for session in self.sessions.open.values() {
             let (Some(spec), Some(request)) =
                 (self.specs.get(&session.pool.tp), session.pending.get())
@@ -71,7 +72,7 @@ impl Dispatcher {
         status
     }
 
-    /// The TPs whose multi-trans shells are failing to start, and why. Failures of a user's own
+    /// The TPs whose templates or multi-trans shells are failing to start, and why. Failures of a user's own
     /// shells are reported only to that user.
     pub fn failures(&self) -> Vec<(String, String)> {
         let backoffs = self
@@ -79,14 +80,12 @@ impl Dispatcher {
             .classes()
             .iter()
             .flat_map(|class| &class.backoffs);
+        let of_templates = &self.templates.failures;
         backoffs
-            .filter(|(pool, _)| pool.owner.is_none())
-            .filter_map(|(pool, backoff)| {
-                Some((
-                    self.specs.get(&pool.tp)?.profile.name.clone(),
-                    backoff.error.as_ref()?.to_string(),
-                ))
-            })
+            .filter(|(pool, _)| pool.owner.is_none() && !of_templates.contains_key(&pool.tp))
+            .filter_map(|(pool, backoff)| Some((&pool.tp, backoff.error.as_ref()?.to_string())))
+            .chain(of_templates.iter().map(|(tp, why)| (tp, why.clone())))
+            .filter_map(|(tp, why)| Some((self.specs.get(tp)?.profile.name.clone(), why)))
             .collect()
     }
 

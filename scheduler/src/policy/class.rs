@@ -356,7 +356,7 @@ _ if self.draining && nesting.is_none_or(|nesting| nesting.root.class() != self.
         }
     }
 
-    /// Forgets a shell whose TP or session was gone before it could start.
+    /// Forgets a shell whose TP, session or template was gone before it could start.
     pub fn never_started(&mut self, id: ShellId) {
         self.shells.retain(|shell| shell.id != id);
     }
@@ -377,6 +377,11 @@ _ if self.draining && nesting.is_none_or(|nesting| nesting.root.class() != self.
         });
     }
 
+    pub fn new_shell_id(&mut self) -> ShellId {
+        self.shells_started += 1;
+        ShellId((self.id.0 as u64) << ShellId::CLASS_SHIFT | self.shells_started)
+    }
+
     /// Starts a shell. For a pool that belongs to one user, `origin` must be that of one of their
     /// requests.
     pub(super) fn start_shell(
@@ -385,9 +390,8 @@ _ if self.draining && nesting.is_none_or(|nesting| nesting.root.class() != self.
         origin: Option<Origin>,
         now: Time,
     ) -> Option<ShellId> {
+        let id = self.new_shell_id();
         let (tp, owner) = (&self.tps.get(&pool.tp)?.tp, pool.owner.and(origin));
-        self.shells_started += 1;
-        let id = ShellId((self.id.0 as u64) << ShellId::CLASS_SHIFT | self.shells_started);
         let shell = ShellRecord {
             last_user: owner.map(|origin| origin.user),
             ..ShellRecord::new(id, pool, tp, now)

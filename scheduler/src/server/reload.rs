@@ -82,6 +82,7 @@ impl Server {
             // A TP whose new shells fail keeps its old ones, so there is no end to wait for.
             shells.retain(|shell| {
                 (shell.outdated
+                    || shell.state == ShellState::Preloading
                     || (shell.state, shell.schedule)
                         == (ShellState::Starting, Schedule::MultiTrans))
                     && tps.contains(&shell.tp)

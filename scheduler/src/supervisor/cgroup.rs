@@ -194,6 +194,11 @@ impl Cgroup {
         })
     }
 
+    /// Moves a process here, which blocks for some milliseconds.
+    pub fn admit(&self, process: Pid) -> io::Result<()> {
+        fs::write(self.path.join("cgroup.procs"), process.to_string())
+    }
+
     pub fn kill(&self) -> io::Result<()> {
         kill_tree(&self.path)
     }

@@ -78,6 +78,7 @@ pub async fn supervise(
         cpu: Duration::ZERO,
         peak_memory: 0,
         refusal: None,
+        is_template_lost: false,
     }
 }
 

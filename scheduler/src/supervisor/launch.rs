@@ -9,16 +9,18 @@ use std::sync::Arc;
 use anyhow::Context;
 use multitrans_os::environment::user_variables;
 use multitrans_os::identity::User;
-use multitrans_profiles::{Io, Profile, check_program};
-use multitrans_protocol::ErrorKind;
+use multitrans_profiles::{Io, Profile, UserCaps, check_program};
 use multitrans_protocol::control::SOCKET_VARIABLE;
 use multitrans_protocol::link::SHELL_VARIABLE;
+use multitrans_protocol::{Error, ErrorKind};
 use nix::unistd::Pid;
+use tokio::sync::oneshot;
 
 use super::cgroup::Cgroup;
 use super::pam_session::PamSession;
-use super::plan::{Descriptors, Plan, Starter};
-use super::{LaunchJob, Supervisor, marker};
+use super::plan::{Command, Descriptors, Plan, Starter};
+use super::{LaunchJob, Role, Supervisor, marker};
+use crate::policy::ShellId;
 use crate::programs::Program;
 
 pub(super) struct Launched {
@@ -26,18 +28,19 @@ pub(super) struct Launched {
     /// When this closes, the kernel kills the shell's process group.
     pub lifeline: OwnedFd,
     pub cgroup: Option<Arc<Cgroup>>,
+    pub session: Option<Arc<PamSession>>,
+    pub kill: oneshot::Receiver<()>,
 }
 
 impl Supervisor {
-    /// Starts the job's process. It may block.
+    /// Starts the job's program. It may block.
     pub(super) fn launch(
         &self,
-        job: &LaunchJob,
-        session: Option<&PamSession>,
+        job: LaunchJob,
+        session: Option<Arc<PamSession>>,
     ) -> anyhow::Result<Launched> {
         let (profile, user) = (&*job.spec.profile, &job.owner.user);
-        let is_root = rustix::process::geteuid().is_root();
-        if is_root {
+        if rustix::process::geteuid().is_root() {
             check_program(profile).map_err(|untrusted| anyhow::anyhow!("{untrusted}"))?;
         }
         let ceiling = job
@@ -45,19 +48,70 @@ impl Supervisor {
             .as_ref()
             .map(|ceiling| ceiling.namespace())
             .transpose()?;
-        let cgroup = self.cgroups.as_ref().map(|cgroups| {
-            cgroups.limit_tasks(self.task_shares.of_all_users())?;
-            cgroups.make(job.id, profile.limits.memory, user, |user| {
-                self.caps_of(user)
-            })
-        });
-        let cgroup = cgroup.transpose().context("can't make its cgroup")?;
+        let cgroup = self.make_cgroup(job.id, profile, user)?;
         let (own_program, executable, arguments) = self.command(profile)?;
         let opened = own_program.map(Program::opened).transpose()?;
-        let (caps, by_cgroup) = (self.caps_of(user), self.enforcement());
-        let plan = Plan {
+        let command = Command {
             executable: c_string(executable)?,
             arguments: (arguments.into_iter().map(c_string)).collect::<Result<_, _>>()?,
+        };
+        let plan = self.plan(&job);
+        let (lifeline_reader, lifeline) = io::pipe()?;
+        let descriptors = Descriptors {
+            output: job.output.as_fd(),
+            link: job.link.as_fd(),
+            lifeline: lifeline_reader.as_fd(),
+            program: opened.map(|(file, _)| file.as_fd()),
+            cgroup: cgroup.as_deref().map(Cgroup::as_fd),
+        };
+        let starter = Starter::Scheduler {
+            ceiling: ceiling.as_deref(),
+            is_template: matches!(job.role, Role::Template),
+            open_files: self.open_files,
+        };
+        let spawned = match &session {
+            Some(session) => session.spawn(&plan, &command, &descriptors),
+            None => plan.spawn(&command, &descriptors, starter),
+        };
+        let pid = spawned.map_err(|error| match error.kind() {
+            io::ErrorKind::WouldBlock => no_task_to_spare(profile, user).into(),
+            _ if session.is_some() => {
+                let why = format!("the PAM session's helper failed ({error})");
+                try_later(profile, user, &why).into()
+            }
+            _ => anyhow::Error::from(error),
+        })?;
+        Ok(Launched {
+            pid,
+            lifeline: lifeline.into(),
+            cgroup,
+            session,
+            kill: job.kill,
+        })
+    }
+
+    /// It may block.
+    pub(super) fn make_cgroup(
+        &self,
+        id: ShellId,
+        profile: &Profile,
+        user: &User,
+    ) -> anyhow::Result<Option<Arc<Cgroup>>> {
+        let cgroup = self.cgroups.as_ref().map(|cgroups| {
+            cgroups.limit_tasks(self.task_shares.of_all_users())?;
+            cgroups.make(id, profile.limits.memory, user, |user| self.caps_of(user))
+        });
+        Ok((cgroup.transpose().context("can't make its cgroup")?).map(Arc::new))
+    }
+
+    pub(super) fn plan(&self, job: &LaunchJob) -> Plan {
+        let (profile, user) = (&*job.spec.profile, &job.owner.user);
+        let (caps, by_cgroup) = match (&job.role, &job.ceiling) {
+            // Users' shells would inherit the generic ID's limits, and could not raise them.
+            (Role::Template, None) => (UserCaps::default(), self.enforcement()),
+            _ => (self.caps_of(user), self.enforcement()),
+        };
+        Plan {
             variables: self.variables(profile, user, &marker::of(job.id)),
             user: user.clone(),
             directory: job.spec.working_directory(user),
@@ -66,48 +120,14 @@ impl Supervisor {
             oom_score: self.oom_score.clone(),
             data_limit: profile.limits.memory.filter(|_| !by_cgroup.memory),
             max_data: caps.memory.filter(|_| !by_cgroup.memory),
-            max_tasks: match (by_cgroup.pids, &ceiling) {
+            max_tasks: match (by_cgroup.pids, &job.ceiling) {
                 // All callers share the generic ID's cgroup, so no one of them may fill it.
                 (true, Some(_)) => caps.tasks.map(|tasks| tasks.div_ceil(2)),
                 (true, None) => None,
                 // Without root, the limit would count every process of the scheduler's user.
-                (false, _) => caps.tasks.filter(|_| is_root),
+                (false, _) => caps.tasks.filter(|_| rustix::process::geteuid().is_root()),
             },
-        };
-        let (lifeline_reader, lifeline) = io::pipe()?;
-        let descriptors = Descriptors {
-            output: job.output.as_fd(),
-            link: job.link.as_fd(),
-            lifeline: lifeline_reader.as_fd(),
-            program: opened.map(|(file, _)| file.as_fd()),
-            cgroup: cgroup.as_ref().map(Cgroup::as_fd),
-        };
-        let starter = Starter::Scheduler {
-            ceiling: ceiling.as_deref(),
-            open_files: self.open_files,
-        };
-        let spawned = match session {
-            Some(session) => session.spawn(&plan, &descriptors),
-            None => plan.spawn(&descriptors, starter),
-        };
-        let try_later = |why: &str, error: io::Error| {
-            let (tp, user) = (&profile.name, &user.name);
-            ErrorKind::TryLater.because(format!(
-                "{tp} could not be started for {user}: {why} ({error})"
-            ))
-        };
-        let pid = spawned.map_err(|error| match error.kind() {
-            io::ErrorKind::WouldBlock => {
-                try_later("the user, or the host, has no task to spare", error).into()
-            }
-            _ if session.is_some() => try_later("the PAM session's helper failed", error).into(),
-            _ => anyhow::Error::from(error),
-        })?;
-        Ok(Launched {
-            pid,
-            lifeline: lifeline.into(),
-            cgroup: cgroup.map(Arc::new),
-        })
+        }
     }
 
     /// Of two variables with one name, the later holds.
@@ -157,6 +177,15 @@ impl Supervisor {
             (Io::Conversation, _) => own(&programs.commands, arguments.collect()),
         }
     }
+}
+
+fn try_later(profile: &Profile, user: &User, why: &str) -> Error {
+    let (tp, user) = (&profile.name, &user.name);
+    ErrorKind::TryLater.because(format!("{tp} could not be started for {user}: {why}"))
+}
+
+pub(super) fn no_task_to_spare(profile: &Profile, user: &User) -> Error {
+    try_later(profile, user, "the user, or the host, has no task to spare")
 }
 
 fn c_string(text: impl AsRef<OsStr>) -> Result<CString, std::ffi::NulError> {

@@ -4,6 +4,7 @@ mod caps;
 mod cgroup;
 mod diverted;
 mod enforcement;
+mod fork;
 mod launch;
 mod marker;
 mod pam_session;
@@ -15,6 +16,7 @@ mod unit_cgroup;
 mod user_cgroup;
 
 use std::collections::HashMap;
+use std::io;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -22,12 +24,13 @@ use std::time::Duration;
 
 use multitrans_os::identity::User;
 use multitrans_profiles::{Config, UserCaps};
-use multitrans_protocol::{Error, ErrorKind};
+use multitrans_protocol::{Error, ErrorKind, message};
 use nix::sys::signal::{Signal, killpg};
 use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::Pid;
 use rustix::process::Rlimit;
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::io::AsyncReadExt;
+use tokio::signal::unix::{Signal as Signals, SignalKind, signal};
 use tokio::sync::oneshot;
 
 pub use self::caps::CapTable;
@@ -35,7 +38,9 @@ use self::cgroup::Cgroup;
 pub use self::cgroup::Cgroups;
 pub use self::diverted::is_within_shell;
 use self::enforcement::Enforcement;
-use self::launch::Launched;
+pub use self::fork::Template;
+use self::fork::{Forked, TemplateLost};
+use self::launch::{Launched, no_task_to_spare};
 pub use self::pam_session::helper::run as pam_session_helper;
 use self::pam_session::{PamSession, PamSessions, PamSettings};
 pub use self::proc_stats::SchedParams;
@@ -49,9 +54,19 @@ use crate::launch_spec::ceiling::Ceiling;
 use crate::policy::{ShellId, TpKind};
 use crate::programs::Programs;
 
-/// A shell to start.
+/// What a job's process is, and how it comes to be.
+pub enum Role {
+    /// A shell that runs its program from the start.
+    Program,
+    Template,
+    /// A shell that this template forks.
+    Fork(Arc<Template>),
+}
+
+/// A shell or a template to start.
 pub struct LaunchJob {
     pub id: ShellId,
+    pub role: Role,
     pub spec: Arc<LaunchSpec>,
     pub ceiling: Option<Arc<Ceiling>>,
     pub owner: Arc<Account>,
@@ -119,6 +134,8 @@ pub struct Exit {
     pub peak_memory: u64,
     /// What callers are told, if the shell was not started for a reason that is not the program's.
     pub refusal: Option<Error>,
+    /// The shell was never forked, and a new template may yet do that.
+    pub is_template_lost: bool,
 }
 
 pub struct Supervisor {
@@ -223,18 +240,19 @@ impl Supervisor {
                     clean: false,
                     cpu: Duration::ZERO,
                     peak_memory: 0,
+                    is_template_lost: error.is::<TemplateLost>(),
                     refusal: error.downcast().ok(),
                 });
             report(id, ShellEvent::Exited(exit));
         });
     }
 
-    /// A multi-trans shell is no one user's, and so has no PAM session.
+    /// A template or a multi-trans shell is no one user's, and so has no PAM session.
     async fn pam_session_for(
         &self,
         job: &mut LaunchJob,
     ) -> anyhow::Result<Option<Arc<PamSession>>> {
-        if job.spec.tp.kind == TpKind::Shared {
+        if job.spec.tp.kind == TpKind::Shared || matches!(job.role, Role::Template) {
             return Ok(None);
         }
         tokio::select! {
@@ -255,25 +273,71 @@ impl Supervisor {
         if let Some(diversion) = job.spec.diversion.clone() {
             return Ok(diverted::supervise(&diversion, job, report).await);
         }
-        let mut children = signal(SignalKind::child())?;
-        let session = self.pam_session_for(&mut job).await?;
-        let (id, kind) = (job.id, job.spec.tp.kind);
-        let (supervisor, its_session) = (self.clone(), session.clone());
-        let launch = move || (supervisor.launch(&job, its_session.as_deref()), job.kill);
-        let (launched, mut kill) = blocking::run(launch).await?;
+        let children = signal(SignalKind::child())?;
+        let (id, spec, owner) = (job.id, job.spec.clone(), job.owner.clone());
+        let is_template = matches!(job.role, Role::Template);
+        let (launched, monitor) = if let Role::Fork(template) = &job.role {
+            let (launched, monitor) = self.clone_from(template.clone(), job).await?;
+            (launched, Some(monitor))
+        } else {
+            let (session, supervisor) = (self.pam_session_for(&mut job).await?, self.clone());
+            let launched = blocking::run(move || supervisor.launch(job, session)).await??;
+            self.pids().insert(launched.pid, id);
+            (launched, None)
+        };
+        let (pid, cgroup) = (launched.pid, launched.cgroup.clone());
+        let session = (launched.session.clone()).filter(|_| spec.tp.kind == TpKind::OneShot);
+        // A template's shells have its marker, and must outlive it.
+        let marker = (!is_template).then(|| marker::of(id));
+        let mut ending = std::pin::pin!(self.await_exit(launched, marker, children));
+        let (forked, exit) = match monitor {
+            None => (Forked::Shell(pid), None),
+            Some(monitor) => tokio::select! {
+                biased;
+                forked = monitor.fork() => (forked, None),
+                exit = &mut ending => (Forked::Failed, Some(exit)),
+            },
+        };
+        let shell = match forked {
+            Forked::Shell(shell) => shell,
+            _ => pid,
+        };
+        report(
+            id,
+            ShellEvent::Spawned(Box::new(Spawned(shell.as_raw() as u32, cgroup))),
+        );
+        let mut exit = match exit {
+            Some(exit) => exit?,
+            None => ending.await?,
+        };
+        exit.is_template_lost = matches!(forked, Forked::TemplateLost);
+        exit.refusal = matches!(forked, Forked::NoTaskToSpare)
+            .then(|| no_task_to_spare(&spec.profile, &owner.user));
+        session
+            .into_iter()
+            .for_each(|session| self.pam_sessions.linger(session));
+        Ok(exit)
+    }
+
+    /// Without a cgroup, `marker` finds the processes that have left the shell's process group.
+    async fn await_exit(
+        &self,
+        launched: Launched,
+        marker: Option<String>,
+        mut children: Signals,
+    ) -> io::Result<Exit> {
         let Launched {
             pid,
             lifeline,
             cgroup,
-        } = launched?;
-        self.pids().insert(pid, id);
-        let process = Box::new(Spawned(pid.as_raw() as u32, cgroup.clone()));
-        report(id, ShellEvent::Spawned(process));
-
+            session: _session,
+            mut kill,
+        } = launched;
         let kill_tree = || async {
-            match &cgroup {
-                Some(cgroup) if cgroup.kill().is_ok() => {}
-                _ => tree::kill(pid, &marker::of(id)).await,
+            match (&cgroup, &marker) {
+                (Some(cgroup), _) if cgroup.kill().is_ok() => {}
+                (_, Some(marker)) => tree::kill(pid, marker).await,
+                (_, None) => _ = killpg(pid, Signal::SIGKILL),
             }
         };
         let (mut killed, mut stopped) = (false, false);
@@ -336,11 +400,9 @@ impl Supervisor {
             Some(cgroup) => cgroup.finish().await.unwrap_or_default().max(own.cpu),
             None => own.cpu,
         };
-        if let Some(session) = session.filter(|_| kind == TpKind::OneShot) {
-            self.pam_sessions.linger(session);
-        }
         Ok(Exit {
             refusal: None,
+            is_template_lost: false,
             how,
             clean,
             cpu,
@@ -356,4 +418,16 @@ impl Supervisor {
     pub fn clean_up(&self) {
         self.cgroups.iter().for_each(Cgroups::remove);
     }
+}
+
+/// Reads one message from a helper, a template or a monitor.
+async fn read_frame<T: serde::de::DeserializeOwned>(
+    socket: &mut tokio::net::UnixStream,
+    limit: usize,
+) -> io::Result<T> {
+    let mut prefix = [0; message::PREFIX_SIZE];
+    socket.read_exact(&mut prefix).await?;
+    let mut body = vec![0; message::body_length(prefix, limit)?];
+    socket.read_exact(&mut body).await?;
+    Ok(message::decode_body(&body)?)
 }

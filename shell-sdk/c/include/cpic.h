@@ -302,6 +302,12 @@ typedef CM_INT32 SYNC_LEVEL;
 CM_DECLARE(atbgtrn, ATBGTRN, (CM_INT32 *return_code));
 CM_DECLARE(atbrtrn, ATBRTRN, (CM_INT32 *return_code));
 
+/* End_Preload. With `preload = true` in the profile, it returns once in each shell that is forked
+ * from this process; otherwise it does nothing. The first atbgtrn or cmaccp calls it. Call it
+ * yourself to give each shell connections or threads of its own. It has atbgtrn's return codes.
+ */
+CM_DECLARE(mtendpre, MTENDPRE, (CM_INT32 *return_code));
+
 /* Register_Test, Accept_Test and Unregister_Test: serve your own next request for a TP in this
  * process. After atbtea1, cmaccp accepts it. The LU name is empty or blank, or names this host.
  * atbteu1 always returns to the program, and ignores ASCB_address, which may be null. */

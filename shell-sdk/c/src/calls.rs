@@ -149,6 +149,7 @@ entry_points! {
 
     atbgtrn ATBGTRN() { shell::get_transaction() }
     atbrtrn ATBRTRN() { shell::return_transaction() }
+    mtendpre MTENDPRE() { shell::end_preload() }
     atbter1 ATBTER1(tp_length: In, tp: Bytes, lu_length: In, lu: Bytes) {
         test_shell::register(tp.name(&tp_length, 1..=MAX_TP_NAME)?, &lu.name(&lu_length, 0..=MAX_LU_NAME)?)
     }

@@ -6,7 +6,7 @@ pub mod test_shell;
 
 use std::sync::{Mutex, MutexGuard, OnceLock};
 
-use multitrans_sdk::internal::{ConversationExt, is_diverted};
+use multitrans_sdk::internal::{ConversationExt, ShellExt, is_diverted};
 use multitrans_sdk::{Outcome, Schedule, Shell};
 
 use crate::characteristics::Characteristics;
@@ -94,7 +94,18 @@ impl RequestState {
         }
     }
 
+    fn end_preload(&mut self, shell: &Mutex<Shell>) -> Result {
+        let mut shell = lock(shell);
+        if shell.is_template() {
+            let ended = shell.end_preload();
+            ended.map_err(|error| Failure::from(error).with_code(atb::SYSTEM_ERROR))?;
+            self.recovery = Recovery::new(&shell);
+        }
+        Ok(())
+    }
+
     fn next_request(&mut self, shell: &Mutex<Shell>, generic: bool) -> Result {
+        self.end_preload(shell)?;
         loop {
             self.end_request();
             let mut shell = lock(shell);
@@ -127,6 +138,11 @@ impl RequestState {
 pub fn get_transaction() -> Result {
     let tp = tp(atb::NOT_SCHEDULED)?;
     try_lock(&tp.state, atb::IN_PROGRESS)?.next_request(tp.shell, false)
+}
+
+pub fn end_preload() -> Result {
+    let tp = tp(atb::NOT_SCHEDULED)?;
+    try_lock(&tp.state, atb::IN_PROGRESS)?.end_preload(tp.shell)
 }
 
 pub fn return_transaction() -> Result {

@@ -21,7 +21,7 @@ mod _native {
         client::Client,
         errors::error_kinds,
         queue::Queue,
-        shell::Shell,
+        shell::{Shell, environment},
         syncpoint::Work,
         user::User,
     };

@@ -1,6 +1,7 @@
 //! The shell: waiting for requests, and switching identity.
 
 use std::os::fd::{IntoRawFd, RawFd};
+use std::os::unix::ffi::OsStringExt;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -21,8 +22,12 @@ pub struct Shell {
     tp: String,
     #[pyo3(get)]
     schedule: &'static str,
-    #[pyo3(get)]
-    own_user: Py<User>,
+}
+
+/// The process's environment, as `os.environb` would hold it.
+#[pyfunction]
+pub fn environment() -> Vec<(Vec<u8>, Vec<u8>)> {
+    Vec::from_iter(std::env::vars_os().map(|(name, value)| (name.into_vec(), value.into_vec())))
 }
 
 /// A request, or the name of another outcome.
@@ -42,9 +47,34 @@ impl Shell {
         Ok(Self {
             tp: shell.tp().to_owned(),
             schedule: shell.schedule().word(),
-            serving: Arc::new(Mutex::new(Serving::new(shell, own_user.clone_ref(py)))),
-            own_user,
+            serving: Arc::new(Mutex::new(Serving::new(shell, own_user))),
         })
+    }
+
+    #[getter]
+    fn own_user(&self, py: Python<'_>) -> PyResult<Py<User>> {
+        User::new(py, try_lock(&self.serving, "shell")?.shell.own_account())
+    }
+
+    #[getter]
+    fn is_template(&self) -> Result<bool> {
+        Ok(try_lock(&self.serving, "shell")?.shell.is_template())
+    }
+
+    /// The interpreter stays attached, since `fork` runs in a copy of this process.
+    fn end_preload(&self, fork: &Bound<'_, PyAny>) -> Result<()> {
+        let fork = || {
+            let pid = fork.call0().and_then(|pid| pid.extract());
+            pid.map_err(|error| {
+                let errno = error.value(fork.py()).getattr("errno");
+                match errno.and_then(|errno| errno.extract()) {
+                    Ok(errno) => std::io::Error::from_raw_os_error(errno),
+                    Err(_) => error.into(),
+                }
+            })
+        };
+        let mut serving = try_lock(&self.serving, "shell")?;
+        Ok(serving.shell.end_preload_with(Some(&fork))?)
     }
 
     fn wait(&self, py: Python<'_>, timeout: Option<f64>, generic: bool) -> PyResult<Found> {

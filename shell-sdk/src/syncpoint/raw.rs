@@ -64,6 +64,12 @@ impl RawSyncpoint {
 
     /// Begins a transaction, after backing out any that was left open.
     pub fn start(&mut self, request: &mut Transaction<'_>) -> Result<()> {
+        // This was made in a template, and the request is that of a shell forked from it.
+        if !self.fork_generation.is_current()
+            && let Some(shell) = request.own_shell()
+        {
+            *self = Self::new(shell);
+        }
         self.back_out("the TP left its transaction open");
         if !self.connection.is_open() {
             request.as_generic(|| self.connection.connect())?;

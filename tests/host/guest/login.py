@@ -10,14 +10,14 @@ from system import append, expect, expect_equal, run, uid_of, undo, write
 TPS = ("stdio", "standard", "per-user")
 
 
-def expect_as_after_a_login() -> None:
+def expect_as_after_a_login(preload: bool = False) -> None:
     write("/etc/security/limits.d/check.conf", "janet hard nproc 40\njanet - nofile 333\n")
     write("/etc/default/locale", "LANG=de_DE.UTF-8\n")
     login_defs = Path("/etc/login.defs").read_text()
     write("/etc/login.defs", login_defs.replace("UMASK\t\t022", "UMASK 077"))
     run("keyctl", "add", "user", "token", "janet's own", "@u", by="janet")
     expect("pam_systemd" in Path("/etc/pam.d/common-session").read_text(), "no pam_systemd")
-    serve()
+    serve(preload=preload)
     answers = {
         "ulimit -H -p": "40",
         "ulimit -n": "333",

@@ -9,6 +9,7 @@ import caps
 import login
 import nfs
 import power
+import preload
 import product
 import report
 import sssd
@@ -17,7 +18,7 @@ import upgrade
 from system import SHARE, expect, journal, run, undo
 
 # The power cut ends the first boot, so it comes last.
-MODULES = (upgrade, units, caps, login, sssd, nfs, power)
+MODULES = (upgrade, units, caps, login, preload, sssd, nfs, power)
 
 Check = Callable[[], None]
 

@@ -25,24 +25,25 @@ def purge() -> None:
     shutil.rmtree("/var/lib/multitrans", ignore_errors=True)
 
 
-def profile(tp: str, settings: str = "") -> None:
+def profile(tp: str, settings: str = "", preload: bool = False) -> None:
     """Writes the profile of one of TPS, with further settings."""
     if tp == "stdio":
         program = 'io = "stdio"\nprogram = ["sh", "-c", "exec sh 2>&1"]'
     else:
         program = f'schedule = "{tp}"\nprogram = ["/usr/local/bin/sh-tp"]'
-    if tp == "multi-trans":
+        program += f"\npreload = {str(preload).lower()}"
+    if preload or tp == "multi-trans":
         program += '\ngeneric_id = "_multitrans"'
     text = f'name = "{tp}"\n{program}\nallow_users = ["*"]\n{settings}\n'
     write(f"/etc/multitrans/profiles/{tp}.toml", text)
 
 
-def serve(main_file: str = "", each_profile: str = "") -> None:
+def serve(main_file: str = "", each_profile: str = "", preload: bool = False) -> None:
     """Starts a fresh scheduler with all of TPS."""
     # The default time-out is too short for an emulated directory server on a busy machine.
     write(MAIN_FILE, f'directory_timeout = "60s"\n{main_file}\n')
     for tp in TPS:
-        profile(tp, each_profile)
+        profile(tp, each_profile, preload)
     run("systemctl", "restart", *UNITS)
 
 

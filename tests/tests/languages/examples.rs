@@ -21,7 +21,10 @@ fn copy(host: &Host, example: &str, profile: &str, directory: &str) {
             .arg(host.path("bin")),
     );
     let profile_text = fs::read_to_string(host.path(&format!("bin/{profile}"))).unwrap();
-    let text = profile_text.replace(
+    let account = profile_text
+        .lines()
+        .find(|line| line.starts_with("generic_id"));
+    let text = (profile_text.replace(account.unwrap(), "generic_id = 'generic'")).replace(
         "/opt/file-portal/bin/python",
         &host.path("python/bin/python").to_string_lossy(),
     );
@@ -59,11 +62,7 @@ fn the_c_example_counts_only_what_its_caller_may_read() {
         ask.env_clear().env(SOCKET_VARIABLE, host.socket());
         ask.uid(user).gid(user).args([tp, text]).output().unwrap()
     };
-    for schedule in [
-        "'per-user'",
-        "'standard'",
-        "'multi-trans'\ngeneric_id = 'generic'",
-    ] {
+    for schedule in ["'per-user'", "'standard'", "'multi-trans'"] {
         host.edit("profiles/wordcount.toml", "\"per-user\"", schedule);
         let _scheduler = host.serve();
         assert_eq!(

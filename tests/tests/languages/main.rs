@@ -5,6 +5,7 @@ mod cpic;
 mod cpic_states;
 mod dev;
 mod examples;
+mod preload;
 mod puppet;
 mod python;
 mod transactions;

@@ -205,12 +205,13 @@ fn every_shell_shows_a_note_as_soon_as_it_is_sent() {
     let setup = MailSetup::on(Host::create());
     let host = setup.host().unwrap();
     host.edit("multitrans.toml", "max = 1", "min = 3");
+    host.append("profiles/mlf.toml", "preload = true\n");
     let _scheduler = setup.serve();
     for count in 1..=20 {
         ask(host, JANET, &format!("send john\nSubject: {count}\n\n"));
         assert_eq!(ask(host, JOHN, "list").lines().count(), count);
     }
-    assert!(host.status().shells.len() >= 3);
+    assert!(host.status().shells.len() >= 4);
     assert_eq!(
         fs::read_to_string(setup.spool().join(".notices/john/log"))
             .unwrap()

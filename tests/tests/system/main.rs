@@ -22,6 +22,7 @@ mod operating;
 mod outages;
 mod pam_account;
 mod pam_session;
+mod preload;
 mod readme;
 mod reloading;
 mod scheduling;

@@ -92,8 +92,9 @@ fn a_process_starts_as_after_a_login_with_the_package_or_without() {
         );
         let home = host.path("home/alice");
         fs::remove_dir(&home).unwrap();
+        crate::preload::preloaded(&host, "FORKED", "per-user", &[], "");
         let _scheduler = host.serve();
-        for tp in ["STDIO", "FRESH", "OWN"] {
+        for tp in ["STDIO", "FRESH", "OWN", "FORKED"] {
             assert_eq!(
                 sh(&host, ALICE, tp, SETTINGS),
                 "345 fr_CH.UTF-8 ours 0077 21001"
@@ -313,4 +314,22 @@ fn the_helper_is_out_of_the_users_reach_and_its_death_ends_no_shell() {
         assert_eq!(sh(&host, ALICE, "FRESH", "umask"), "0077");
         assert_eq!(host.call(ALICE, "OWN", "pid").succeeds(), shell);
     }
+}
+
+#[test]
+#[cfg_attr(not(root), ignore = "needs root")]
+fn a_forked_shell_never_runs_outside_its_sessions_mount_namespace() {
+    let host = with_rules(&[("multitrans", "session required pam_namespace.so\n")]);
+    let rule = format!("{} none tmpfs bob\n", host.path("shared").display());
+    host.write("etc/security/namespace.conf", &rule);
+    crate::preload::preloaded(&host, "FORKED", "per-user", &[], "");
+    let _scheduler = host.serve();
+    let refusal = host.call(ALICE, "FORKED", "user").stderr;
+    assert_mentions!(
+        String::from_utf8_lossy(&refusal),
+        "a mount namespace",
+        "remove `preload`"
+    );
+    assert_eq!(sh(&host, BOB, "FORKED", "id -un"), "bob");
+    assert_eq!(sh(&host, ALICE, "OWN", "id -un"), "alice");
 }

@@ -216,3 +216,27 @@ fn clean_up_removes_only_interrupted_deliveries() {
     assert_eq!(disk.load().clean_up().unwrap(), 1);
     assert!(disk.path("john/tmp/slow").exists() && disk.path("john/new/old").exists());
 }
+
+#[test]
+fn a_shell_that_is_forked_later_reads_only_what_has_changed() {
+    let disk = Disk::new(&["ann"]);
+    for name in ["kept", "rewritten", "deleted"] {
+        disk.write(&format!("ann/new/{name}"), name);
+    }
+    let notes = |spool: &Spool| {
+        let notes = spool.mailbox("ann").unwrap().unwrap().notes();
+        HashMap::<_, _>::from_iter(notes.map(|note| (note.bytes.to_vec(), note.bytes.as_ptr())))
+    };
+    let spool = Spool::load(disk.0.path()).unwrap();
+    let before = notes(&spool);
+    let meanwhile = || {
+        disk.write("ann/new/rewritten", "longer than it was");
+        disk.write("ann/new/added", "added");
+        fs::remove_file(disk.path("ann/new/deleted"))
+    };
+    let after = notes(&spool.share(meanwhile).unwrap());
+    let mut texts = Vec::from_iter(after.keys().map(|text| String::from_utf8_lossy(text)));
+    texts.sort();
+    assert_eq!(texts, ["added", "kept", "longer than it was"]);
+    assert_eq!(after[&b"kept"[..]], before[&b"kept"[..]]);
+}

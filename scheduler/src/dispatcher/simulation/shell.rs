@@ -296,6 +296,7 @@ impl World {
             cpu: Duration::ZERO,
             peak_memory: 0,
             refusal: None,
+            is_template_lost: false,
         };
         self.handle.send(Message::Shell(
             id,

@@ -4,38 +4,77 @@
 //! each [`Plan`] with a pid, and closes the session when the socket closes.
 
 use std::ffi::{CString, OsString};
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 
 use anyhow::Context;
+use multitrans_os::login::Login;
 use multitrans_os::socket::{self, Receiver};
 use multitrans_process::pam_session::PamSession;
 use multitrans_profiles::DEFAULT_UMASK;
 use multitrans_protocol::message;
+use multitrans_protocol::template::{MAX_PLAN, MAX_STARTED, Started, Variable};
 use nix::unistd::Pid;
 use rustix::process::{DumpableBehavior, Resource, Rlimit, getrlimit, setrlimit};
+use serde::{Deserialize, Serialize};
 
 use super::rules::Rules;
-use crate::supervisor::plan::{Descriptors, Plan, Starter};
+use crate::supervisor::plan::{Command, Descriptors, Plan, Starter};
 
-/// Whether the session is open, or why not.
-pub type Opened = Result<(), String>;
-/// The shell's pid, or the number of the error.
-type Started = Result<i32, i32>;
+/// Why the session is not open. If it is, its settings, or else what it has changed that only a
+/// child of the helper can have.
+pub type Opened = Result<Result<SessionSettings, String>, String>;
 
-/// This is more than the kernel allows a program's arguments and environment.
-const MAX_PLAN: usize = 16 << 20;
+/// What a session gives a shell that is forked from a template, and not from the helper.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct SessionSettings {
+    pub login: Login,
+    pub variables: Vec<Variable>,
+}
+
+/// The files in /proc/self that show where a process is confined, each with a name for that.
+const CONFINEMENTS: [(&str, &str); 7] = [
+    ("ns/mnt", "a mount namespace"),
+    ("ns/net", "a network namespace"),
+    ("ns/ipc", "an IPC namespace"),
+    ("ns/uts", "a host name"),
+    ("root", "a root directory"),
+    ("attr/current", "a security context"),
+    ("attr/exec", "a security context"),
+];
+
+fn confinement(file: &str) -> Option<(u64, u64, Vec<u8>)> {
+    let path = format!("/proc/self/{file}");
+    match file.starts_with("attr/") {
+        true => fs::read(path).ok().map(|context| (0, 0, context)),
+        false => fs::metadata(path)
+            .ok()
+            .map(|it| (it.dev(), it.ino(), Vec::new())),
+    }
+}
 
 /// The helper's `main`. `open_files` is the soft limit that the scheduler was started with.
 pub fn run(service: &str, user: &str, open_files: Option<u64>) -> anyhow::Result<()> {
     // Programs that modules run must not inherit the socket.
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
+    let before = CONFINEMENTS.map(|(file, what)| (file, what, confinement(file)));
     let opened = open(service, user, open_files);
-    let report: Opened = (opened.as_ref().map(drop)).map_err(|error| format!("{error:#}"));
+    let settings = |(_, variables): &(_, Vec<Variable>)| match before
+        .iter()
+        .find(|(file, _, was)| confinement(file) != *was)
+    {
+        Some((_, what, _)) => Err(what.to_string()),
+        None => Ok(SessionSettings {
+            login: Login::capture(),
+            variables: variables.clone(),
+        }),
+    };
+    let report: Opened = (opened.as_ref().map(settings)).map_err(|error| format!("{error:#}"));
     (&socket).write_all(&message::encode(&report))?;
     let (_session, variables) = opened?;
     multitrans_process::heap::trim();
@@ -44,10 +83,10 @@ pub fn run(service: &str, user: &str, open_files: Option<u64>) -> anyhow::Result
             socket: socket.as_fd(),
             descriptors: Vec::new(),
         };
-        let Ok((plan, present)) = message::read(&mut receiver, MAX_PLAN) else {
+        let Ok((plan, command, present)) = message::read(&mut receiver, MAX_PLAN) else {
             return Ok(());
         };
-        let started: Started = start(&plan, present, receiver.descriptors, &variables)
+        let started: Started = start(&plan, &command, present, receiver.descriptors, &variables)
             .map(Pid::as_raw)
             .map_err(|error| error.raw_os_error().unwrap_or(nix::libc::EINVAL));
         (&socket).write_all(&message::encode(&started))?;
@@ -81,6 +120,7 @@ fn open(
 /// `present` says which of the optional descriptors have come.
 fn start(
     plan: &Plan,
+    command: &Command,
     present: [bool; 2],
     received: Vec<OwnedFd>,
     variables: &[(OsString, OsString)],
@@ -97,17 +137,22 @@ fn start(
         program,
         cgroup,
     };
-    plan.spawn(&descriptors, Starter::PamHelper { variables })
+    plan.spawn(command, &descriptors, Starter::PamHelper { variables })
 }
 
 /// Has the helper at the other end of `socket` start a shell, which becomes our own child.
 pub fn ask_to_start(
     mut socket: &UnixStream,
     plan: &Plan,
+    command: &Command,
     descriptors: &Descriptors<'_>,
 ) -> io::Result<Pid> {
     let optional = [descriptors.program, descriptors.cgroup];
-    let frame = message::encode(&(plan, optional.map(|descriptor| descriptor.is_some())));
+    let frame = message::encode(&(
+        plan,
+        command,
+        optional.map(|descriptor| descriptor.is_some()),
+    ));
     // One write carries at most three descriptors.
     let required = [descriptors.output, descriptors.link, descriptors.lifeline];
     let optional = Vec::from_iter(optional.into_iter().flatten());
@@ -115,7 +160,7 @@ pub fn ask_to_start(
         socket::send(socket, &frame[..1], &required)?;
         socket::send(socket, &frame[1..2], &optional)?;
         socket.write_all(&frame[2..])?;
-        Ok(message::read(&mut socket, 64)?)
+        Ok(message::read(&mut socket, MAX_STARTED)?)
     };
     // After half an exchange the socket is of no further use.
     let started = exchange().inspect_err(|_| socket::hang_up(socket))?;

@@ -14,17 +14,16 @@ use std::process::Stdio;
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::Duration;
 
-use multitrans_os::socket;
-use multitrans_protocol::{ErrorKind, Result, message};
+use multitrans_protocol::template::MAX_PLAN;
+use multitrans_protocol::{ErrorKind, Result};
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
-use tokio::io::Interest;
 use tokio::process::{Child, Command};
 use tokio::sync::{oneshot, watch};
 use tokio::time::timeout;
 
-use self::helper::Opened;
-use super::plan::{Descriptors, Plan};
+use self::helper::{Opened, SessionSettings};
+use super::plan::{self, Descriptors, Plan};
 use crate::directory::Account;
 
 /// How long modules get to open a session, and to close it. It is longer than a caller waits,
@@ -102,7 +101,8 @@ impl PamSessions {
         };
         let mut opened = session.opened.clone();
         let answer = timeout(settings.timeout, opened.wait_for(Option::is_some)).await;
-        match answer.map(|answer| answer.ok().and_then(|opened| opened.clone())) {
+        let outcome = |opened: &Opened| opened.as_ref().map(drop).map_err(String::clone);
+        match answer.map(|answer| answer.ok().and_then(|opened| opened.as_ref().map(outcome))) {
             Ok(Some(Ok(()))) => Ok(Some(session)),
             Ok(Some(Err(why))) => Err(refuse(&why)),
             Ok(None) => Err(refuse(&"its helper has ended")),
@@ -175,24 +175,35 @@ impl PamSession {
         self.opened.has_changed().is_ok() && !matches!(*self.opened.borrow(), Some(Err(_)))
     }
 
+    /// What the open session gives a shell that is forked from a template.
+    pub fn login(&self) -> Result<SessionSettings> {
+        let opened = self.opened.borrow().clone().and_then(Result::ok);
+        opened.expect("the session is open").map_err(|what| {
+            ErrorKind::StartFailed.because(format!(
+                "the user's PAM session has {what} of its own, which a forked shell can't take on; remove `preload` from the profile, or that module from the PAM service"
+            ))
+        })
+    }
+
     /// Starts a process in the session. It may block.
-    pub fn spawn(&self, plan: &Plan, descriptors: &Descriptors<'_>) -> io::Result<Pid> {
+    pub fn spawn(
+        &self,
+        plan: &Plan,
+        command: &plan::Command,
+        descriptors: &Descriptors<'_>,
+    ) -> io::Result<Pid> {
         let socket = self.socket.lock().expect("no panic under this lock");
-        helper::ask_to_start(&socket, plan, descriptors)
+        helper::ask_to_start(&socket, plan, command, descriptors)
     }
 }
 
 async fn read_report(socket: UnixStream) -> io::Result<Opened> {
     socket.set_nonblocking(true)?;
-    let (socket, mut frame) = (tokio::net::UnixStream::from_std(socket)?, [0; 4096]);
-    let receive = || socket::receive(&socket, &mut frame, &mut Vec::new());
-    let length = socket.async_io(Interest::READABLE, receive).await?;
+    let mut socket = tokio::net::UnixStream::from_std(socket)?;
+    let report = super::read_frame(&mut socket, MAX_PLAN).await;
     // The flag is shared with the session's own descriptor.
     socket.into_std()?.set_nonblocking(false)?;
-    match length {
-        0 => Err(io::ErrorKind::UnexpectedEof.into()),
-        _ => Ok(message::decode(&frame[..length])?),
-    }
+    report
 }
 
 /// Collects the helper, and kills it if it outlasts the release of its session by `grace`.

@@ -54,6 +54,10 @@ class Interpreter:
             sys.dont_write_bytecode = True
             _make_interrupts_fatal()
 
+    def begin_again(self, own_user: User) -> None:
+        """For a shell that has been forked from a template, and has more start-up to run."""
+        self._own_user, self._own_environ = own_user, None
+
     def enter(self, user: User | None) -> None:
         if user:
             self._environ.update(user._variables)

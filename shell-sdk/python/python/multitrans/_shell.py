@@ -109,12 +109,30 @@ class Shell:
         """The name of the TP that this shell serves."""
         self.schedule = self._native.schedule
         self.own_user = self._native.own_user
-        """Who the shell is outside conversations."""
+        """Who the shell is outside conversations. It is the generic ID until `end_preload`."""
         self.must_end = False
         """The shell is to clean up and exit."""
-        self._interpreter = Interpreter(self.own_user, shared=self.schedule == "multi-trans")
+        self._is_template = self._native.is_template
+        shared = self._is_template or self.schedule == "multi-trans"
+        self._interpreter = Interpreter(self.own_user, shared=shared)
         self._events: select.epoll | None = None
         self._callbacks: dict[int, Callable[[], object]] = {}
+
+    def end_preload(self) -> None:
+        """Ends the part of start-up that shells share.
+
+        With `preload = true` in the profile, this process becomes the TP's template, and the call
+        returns once in each shell that is forked from it. Otherwise it does nothing. The first
+        `get_transaction` calls it. Call it yourself to give each shell connections, threads or
+        watched files of its own.
+        """
+        if self._is_template:
+            from ._preload import Template
+
+            self._interpreter.leave()
+            self._native.end_preload(Template().fork)
+            self._is_template, self.own_user = False, self._native.own_user
+            self._interpreter.begin_again(self.own_user)
 
     def __iter__(self) -> Iterator[Transaction]:
         """Yields each request until the shell must end.
@@ -122,6 +140,7 @@ class Shell:
         At the end of the loop's body a conversation that has the turn is ended normally. Leaving
         the loop abends one that is open, and returns to the generic ID.
         """
+        self.end_preload()
         process = os.getpid()
         try:
             while (transaction := self.get_transaction()) is not None:
@@ -142,6 +161,8 @@ class Shell:
         `generic` the request is served under the generic ID. Returns None, under the generic ID,
         after `timeout` seconds or when the shell `must_end`.
         """
+        if self._is_template:
+            self.end_preload()
         deadline = None if timeout is None else time.monotonic() + timeout
         while True:
             self._interpreter.leave()

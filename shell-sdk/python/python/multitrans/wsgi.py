@@ -8,6 +8,7 @@ The application loads once, and then serves each request as the Unix user who se
 from __future__ import annotations
 
 import argparse
+import importlib
 import io
 import os
 import pkgutil
@@ -160,6 +161,12 @@ def main() -> None:
     )
     parser.add_argument("application", help="MODULE:NAME, or MODULE:FACTORY()")
     parser.add_argument("--app-dir", metavar="DIR", help="look for MODULE here first")
+    parser.add_argument(
+        "--preload",
+        metavar="MODULE,...",
+        action="append",
+        help="with `preload = true`, share only these, and load the application as each user",
+    )
     arguments = parser.parse_args()
     try:
         shell = Shell()
@@ -167,6 +174,10 @@ def main() -> None:
         parser.error(str(error))
     if arguments.app_dir:
         sys.path.insert(0, os.path.abspath(arguments.app_dir))
+    if arguments.preload:
+        for module in ",".join(arguments.preload).replace(",", " ").split():
+            importlib.import_module(module)
+        shell.end_preload()
     name = arguments.application
     name = name if ":" in name else f"{name}:application"
     try:

@@ -1,0 +1,266 @@
+//! Has a template fork a shell. `multitrans_protocol::template` has the steps.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use anyhow::{Context, bail, ensure};
+use multitrans_os::socket;
+use multitrans_process::spawn::tie_to_lifeline;
+use multitrans_protocol::template::{MAX_STARTED, Started};
+use multitrans_protocol::{Error, message};
+use nix::sys::wait::{Id, WaitPidFlag, waitid};
+use nix::unistd::{Pid, getsid};
+use tokio::io::AsyncWriteExt;
+use tokio::net::UnixStream;
+use tokio::sync::watch;
+
+use super::cgroup::Cgroup;
+use super::launch::{Launched, no_task_to_spare};
+use super::pam_session::PamSession;
+use super::{LaunchJob, Supervisor, proc_stats, read_frame};
+use crate::blocking;
+
+/// The pause while a template has as many orders waiting as its socket holds.
+const BACKLOG_PAUSE: Duration = Duration::from_millis(1);
+
+/// The scheduler's end of a template.
+pub struct Template {
+    orders: OwnedFd,
+    /// `None` during start-up. Then the pid, and at last what callers are told of its end.
+    state: watch::Sender<Option<Result<Pid, Error>>>,
+    has_forked: AtomicBool,
+}
+
+/// A template that used to work has ended before it forked this shell, so another may be tried.
+#[derive(Debug)]
+pub(super) struct TemplateLost;
+
+impl std::fmt::Display for TemplateLost {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("its template has ended")
+    }
+}
+
+impl Template {
+    /// Also returns the template's end of the socket.
+    pub fn new() -> io::Result<(Arc<Self>, OwnedFd)> {
+        let (orders, theirs) = socket::packet_pair()?;
+        socket::refuse_descriptors(&orders);
+        let template = Self {
+            orders,
+            state: watch::Sender::default(),
+            has_forked: false.into(),
+        };
+        Ok((Arc::new(template), theirs))
+    }
+
+    pub fn set_ready(&self, pid: u32) {
+        self.state.send_replace(Some(Ok(Pid::from_raw(pid as i32))));
+    }
+
+    pub fn set_ended(&self, error: Error) {
+        self.state.send_replace(Some(Err(error)));
+    }
+
+    pub fn is_starting(&self) -> bool {
+        self.state.borrow().is_none()
+    }
+
+    async fn ready(&self) -> anyhow::Result<Pid> {
+        let state = self
+            .state
+            .subscribe()
+            .wait_for(Option::is_some)
+            .await?
+            .clone();
+        match state {
+            Some(Ok(pid)) => Ok(pid),
+            _ => Err(self.ended().await),
+        }
+    }
+
+    async fn ended(&self) -> anyhow::Error {
+        let mut states = self.state.subscribe();
+        let state = states.wait_for(|state| matches!(state, Some(Err(_)))).await;
+        match state.as_deref() {
+            Ok(Some(Err(error))) if !self.has_forked.load(Ordering::Relaxed) => {
+                error.clone().into()
+            }
+            _ => anyhow::anyhow!(TemplateLost),
+        }
+    }
+
+    /// Returns the monitor's pid, and the socket to it.
+    async fn clone_monitor(&self, cgroup: Option<&Cgroup>) -> io::Result<(Started, UnixStream)> {
+        let (mut channel, theirs) = UnixStream::pair()?;
+        socket::refuse_descriptors(&channel);
+        let theirs = theirs.into_std()?;
+        let descriptors = [Some(theirs.as_fd()), cgroup.map(Cgroup::as_fd)];
+        let descriptors = Vec::from_iter(descriptors.into_iter().flatten());
+        while let Err(error) = socket::send(&self.orders, &[0], &descriptors) {
+            match error.kind() {
+                io::ErrorKind::WouldBlock => tokio::time::sleep(BACKLOG_PAUSE).await,
+                _ => return Err(error),
+            }
+        }
+        drop(theirs);
+        Ok((read_frame(&mut channel, MAX_STARTED).await?, channel))
+    }
+}
+
+/// A monitor that waits for its plan.
+pub(super) struct Monitor {
+    pid: Pid,
+    channel: UnixStream,
+    plan: Vec<u8>,
+    descriptors: [OwnedFd; 3],
+    /// This keeps the template from being retired until the monitor has left its process group.
+    template: Arc<Template>,
+    template_pid: Pid,
+}
+
+impl Supervisor {
+    /// Once this succeeds, the caller must reap the monitor.
+    pub(super) async fn clone_from(
+        self: &Arc<Self>,
+        template: Arc<Template>,
+        mut job: LaunchJob,
+    ) -> anyhow::Result<(Launched, Monitor)> {
+        let template_pid = tokio::select! {
+            biased;
+            pid = template.ready() => pid?,
+            _ = &mut job.kill => bail!("its template was still starting"),
+        };
+        let (supervisor, id, spec, owner) =
+            (self.clone(), job.id, job.spec.clone(), job.owner.clone());
+        let cgroup = blocking::run(move || supervisor.make_cgroup(id, &spec.profile, &owner.user));
+        let (cgroup, session) = tokio::join!(cgroup, self.pam_session_for(&mut job));
+        let (cgroup, session) = (cgroup??, session?);
+        let login = session.as_deref().map(PamSession::login).transpose()?;
+        let plan = self.plan(&job).for_fork(&job.spec, login, self.open_files);
+        let (lifeline_reader, lifeline) = io::pipe()?;
+
+        // Under a ceiling the template lacks the right to start a process in a cgroup.
+        let (direct, later) = match job.ceiling {
+            Some(_) => (None, cgroup.clone()),
+            None => (cgroup.as_deref(), None),
+        };
+        let cloned = tokio::select! {
+            biased;
+            cloned = template.clone_monitor(direct) => cloned,
+            error = template.ended() => return Err(error),
+            // The template is killed, and so takes with it any monitor that we have not heard of.
+            () = tokio::time::sleep(job.spec.profile.limits.start_timeout) => {
+                self.kill_template(template_pid);
+                bail!("its template did not answer");
+            }
+        };
+        let (started, channel) = match cloned {
+            Err(error) if is_hang_up(&error) => {
+                self.kill_template(template_pid);
+                return Err(template.ended().await);
+            }
+            cloned => cloned?,
+        };
+        let failed = |errno| match errno {
+            nix::libc::EAGAIN => no_task_to_spare(&job.spec.profile, &job.owner.user).into(),
+            _ => anyhow::Error::from(io::Error::from_raw_os_error(errno)),
+        };
+        let pid = Pid::from_raw(started.map_err(failed)?);
+        // A template under a ceiling is not trusted to name just any process.
+        let peek = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
+        ensure!(
+            getsid(Some(pid)) == Ok(template_pid)
+                && waitid(Id::Pid(pid), peek).is_ok()
+                && !self.pids().contains_key(&pid),
+            "its template named a process that it has not made"
+        );
+        self.pids().insert(pid, job.id);
+        let prepared = async {
+            if let Some(cgroup) = later {
+                let moved = blocking::run(move || cgroup.admit(pid)).await;
+                moved?.context("can't move it to its cgroup")?;
+            }
+            if let (Some((_, login)), Some(pid)) =
+                (&plan.user, rustix::process::Pid::from_raw(pid.as_raw()))
+            {
+                login.limits.raise_for(pid);
+                // As in the session itself, a priority that the host forbids is left out.
+                let _ =
+                    (login.nice).map(|nice| rustix::process::setpriority_process(Some(pid), nice));
+            }
+            anyhow::Ok(tie_to_lifeline(lifeline_reader.as_fd(), pid)?)
+        };
+        if let Err(error) = prepared.await {
+            tracing::warn!(tp = job.spec.profile.name, "a shell can't start: {error:#}");
+            // The monitor then exits.
+            socket::hang_up(&channel);
+        }
+        let monitor = Monitor {
+            pid,
+            channel,
+            plan: message::encode(&plan),
+            descriptors: [job.output, job.link, lifeline_reader.into()],
+            template,
+            template_pid,
+        };
+        let launched = Launched {
+            pid,
+            lifeline: lifeline.into(),
+            cgroup,
+            session,
+            kill: job.kill,
+        };
+        Ok((launched, monitor))
+    }
+
+    fn kill_template(&self, pid: Pid) {
+        // While it is listed it has not been reaped, so the pid is still its own.
+        if self.pids().contains_key(&pid) {
+            let _ = nix::sys::signal::kill(pid, nix::sys::signal::Signal::SIGKILL);
+        }
+    }
+}
+
+fn is_hang_up(error: &io::Error) -> bool {
+    use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+    matches!(error.kind(), BrokenPipe | ConnectionReset | UnexpectedEof)
+}
+
+/// How a monitor's fork went.
+pub(super) enum Forked {
+    Shell(Pid),
+    NoTaskToSpare,
+    TemplateLost,
+    /// The monitor's output has the reason.
+    Failed,
+}
+
+impl Monitor {
+    /// Sends the plan, and waits for the fork.
+    pub async fn fork(mut self) -> Forked {
+        let exchange = async {
+            let descriptors = self.descriptors.each_ref().map(AsFd::as_fd);
+            socket::send(&self.channel, &self.plan[..1], &descriptors)?;
+            self.channel.write_all(&self.plan[1..]).await?;
+            read_frame::<Started>(&mut self.channel, MAX_STARTED).await
+        };
+        match exchange.await.map(|started| started.map(Pid::from_raw)) {
+            Ok(Ok(shell)) if getsid(Some(shell)) == Ok(self.pid) => {
+                self.template.has_forked.store(true, Ordering::Relaxed);
+                Forked::Shell(shell)
+            }
+            Ok(Err(nix::libc::EAGAIN)) => Forked::NoTaskToSpare,
+            Err(_)
+                if self.template.has_forked.load(Ordering::Relaxed)
+                    && proc_stats::is_zombie(self.template_pid) =>
+            {
+                Forked::TemplateLost
+            }
+            _ => Forked::Failed,
+        }
+    }
+}

@@ -1,0 +1,47 @@
+"""What the interpreter needs around the fork of a template's shells."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import io
+import os
+import random
+import sys
+from collections.abc import Callable
+
+from . import _native
+
+
+class Template:
+    """Make it when start-up is over."""
+
+    def __init__(self) -> None:
+        # The search below would miss what the program has frozen itself.
+        gc.unfreeze()
+        gc.collect()
+        self._reseeders: list[Callable[[], object]] = []
+        numpy = sys.modules.get("numpy.random")
+        for thing in gc.get_objects():
+            # `isinstance` would wake lazy proxies, such as Django's.
+            kind = type(thing)
+            if issubclass(kind, (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)):
+                # Each shell would write the buffer again.
+                with contextlib.suppress(ValueError):
+                    thing.flush()
+            elif issubclass(kind, random.Random) and thing is not random.seed.__self__:  # type: ignore[attr-defined]
+                self._reseeders.append(thing.seed)
+            elif numpy and issubclass(kind, numpy.BitGenerator):
+                self._reseeders.append(thing.__init__)
+        # A collection writes to each object that it visits, which would copy every page.
+        gc.freeze()
+
+    def fork(self) -> int:
+        """Runs once for each shell, in a process that has its identity and environment."""
+        environ: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
+        environ.clear()
+        environ.update(_native.environment())
+        # This comes first, so that the program's own fork handlers can set a seed.
+        for reseed in self._reseeders:
+            reseed()
+        return os.fork()
