@@ -147,7 +147,7 @@ mod tests {
             for time in 0..150 {
                 let key = (["a", "b"][random.usize(..2)], random.u64(..60));
                 let outcome =
-                    [Outcome::Committed, Outcome::RolledBack][usize::from(key.1 % 7 == 0)];
+                    [Outcome::Committed, Outcome::RolledBack][usize::from(key.1.is_multiple_of(7))];
                 outcomes.set(key.0, key.1, outcome, time);
                 assert_eq!(outcomes.get(key.0, key.1), Some(outcome));
                 truth.insert(key, outcome);

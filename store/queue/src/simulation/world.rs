@@ -39,6 +39,9 @@ pub enum Setback {
     StoreRestored,
 }
 
+/// The records, and the complete runs.
+type StoreBackup = (BTreeMap<String, Record>, Vec<(String, u64)>);
+
 pub struct World {
     pub random: fastrand::Rng,
     pub faults_disabled: bool,
@@ -49,7 +52,7 @@ pub struct World {
     runs: u32,
     complete_runs: Vec<(String, u64)>,
     pub disk: BTreeMap<String, Record>,
-    store_backup: Option<(BTreeMap<String, Record>, Vec<(String, u64)>)>,
+    store_backup: Option<StoreBackup>,
 
     pub branch_states: BTreeMap<Xid, BranchState>,
     /// The branch that each receipt stands for.
