@@ -19,6 +19,7 @@ impl Fingerprint {
                 switch,
                 connection,
                 format_id,
+                caller_role,
                 recovery_connection: _,
                 recovery_user: _,
             } = resource.clone();
@@ -28,7 +29,7 @@ impl Fingerprint {
                 Connection::Public(_) => None,
             };
             files.extend(library.iter().chain(secret).flat_map(fs::metadata));
-            resources.push((kind, connection, format_id, symbol));
+            resources.push((kind, connection, format_id, caller_role, symbol));
         }
         let version = |file: &Metadata| FileVersion {
             device: file.dev(),

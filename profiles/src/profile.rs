@@ -71,7 +71,7 @@ pub struct Profile {
 pub struct Fingerprint {
     pub(crate) files: Vec<FileVersion>,
     /// The settings of each resource, without those that only recovery reads.
-    pub(crate) resources: Vec<(ResourceKind, Connection, u32, Option<String>)>,
+    pub(crate) resources: Vec<(ResourceKind, Connection, u32, bool, Option<String>)>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

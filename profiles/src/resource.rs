@@ -22,6 +22,8 @@ pub struct Resource {
     /// Overrides [`Self::recovery_account`]'s choice.
     pub recovery_user: Option<String>,
     pub format_id: u32,
+    /// Whether each transaction runs under the database role that has its caller's name.
+    pub caller_role: bool,
 }
 
 /// The account that a root scheduler's recovery runs under.

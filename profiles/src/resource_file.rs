@@ -34,7 +34,13 @@ pub(crate) fn resource(table: &mut Table<'_>, base: &Path, trust: Trust) -> Reso
             );
         }
     }
+    let caller_role = table.get("caller_role", flag).unwrap_or(false);
+    if caller_role && kind == Some(ResourceKind::Xa) {
+        let help = "remove it, and let the TP set the user through the vendor's API";
+        table.reject("caller_role", "XA has no call that sets a role", help);
+    }
     Resource {
+        caller_role,
         kind: kind.unwrap_or(ResourceKind::Postgresql),
         switch: library.zip(symbol),
         recovery_connection: recovery.unwrap_or_else(|| connection.clone()),

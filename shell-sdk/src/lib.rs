@@ -60,6 +60,7 @@ pub mod syncpoint;
 mod template;
 pub mod testing;
 mod user;
+mod withheld;
 
 pub use allocate::Allocate;
 pub use caller::Reconnected;
@@ -87,6 +88,7 @@ pub mod internal {
     pub use crate::shell::ShellExt;
     #[cfg(feature = "transactions")]
     pub use crate::syncpoint::raw::RawSyncpoint;
+    pub use crate::withheld::redact;
 }
 
 /// Sends one request to `tp` and returns its reply, through [`Client::shared`].

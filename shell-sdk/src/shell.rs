@@ -3,6 +3,7 @@
 use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use multitrans_client::deadline_after;
@@ -26,7 +27,7 @@ use crate::intake::Intake;
 use crate::reporter::{Reporter, Serving, SharedReporter};
 use crate::template::{self, Fork};
 use crate::user::User;
-use crate::{ErrorKind, Result, Schedule};
+use crate::{ErrorKind, Result, Schedule, withheld};
 
 /// How long [`Shell::get_transaction`] waits before it reports that there is no work.
 const NO_WORK_AFTER: Duration = Duration::from_secs(300);
@@ -91,6 +92,8 @@ pub struct Shell {
     event_came_last: bool,
     /// How many conversations it has begun.
     served: u64,
+    /// Set once the program holds prepared statements that a database no longer takes.
+    pub(crate) is_outdated: Arc<AtomicBool>,
     current: Option<(Arc<Attached>, Conversation)>,
     /// Under a diversion, the scheduler counts this process as the shell until this closes.
     _diversion: Option<PrivateFd>,
@@ -138,6 +141,7 @@ impl Shell {
             events: None,
             event_came_last: false,
             served: 0,
+            is_outdated: Arc::default(),
             current: None,
             _diversion: diversion,
         })
@@ -291,7 +295,17 @@ impl Shell {
             return false;
         };
         conversation.leave("the TP left the conversation open");
-        self.reporter.lock().report_finished(ready);
+        // What a shell prints while it is not ready is its own, and no caller can read it.
+        let withheld = withheld::take();
+        let mut reporter = self.reporter.lock();
+        reporter.report_finished(ready && withheld.is_empty());
+        if !withheld.is_empty() {
+            withheld::print(&withheld);
+            reporter.report_overhead();
+            if ready {
+                reporter.report(Report::Ready);
+            }
+        }
         true
     }
 
@@ -343,6 +357,7 @@ impl Shell {
             self.intake.leases.only_of = handover.pinned_to();
             if self.intake.must_end
                 || handover.is_tainted
+                || self.is_outdated.load(Ordering::Relaxed)
                 || self.served >= self.config.max_conversations
             {
                 return Ok(Found::MustEnd);
@@ -607,12 +622,11 @@ impl DerefMut for Transaction<'_> {
     }
 }
 
-/// Joins an error with the first line of each cause. A database's further lines can quote other
-/// users' rows.
+/// Joins an error with the first line of each cause.
 fn with_causes(error: &dyn std::error::Error) -> String {
-    let mut text = error.to_string();
+    let mut text = withheld::redact(&error.to_string()).into_owned();
     for cause in std::iter::successors(error.source(), |cause| cause.source()) {
-        if let Some(line) = cause.to_string().lines().next()
+        if let Some(line) = withheld::redact(&cause.to_string()).lines().next()
             && !text.contains(line)
         {
             text = format!("{text}: {line}");

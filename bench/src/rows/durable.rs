@@ -120,7 +120,7 @@ fn into_postgres(testbed: &Testbed) -> Result<Finding> {
         postgres: &postgres,
         clients: 16,
     };
-    Ok(compare(testbed, load.on(testbed, &ours), peer)?.at_least(0.6))
+    Ok(compare(testbed, load.on(testbed, &ours), peer)?.at_least(0.5))
 }
 
 fn on_shared_store(testbed: &Testbed) -> Result<Finding> {

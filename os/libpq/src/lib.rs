@@ -3,16 +3,27 @@
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr::NonNull;
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 
 use libloading::Library;
 
 type Handle = *mut c_void;
+type EventHandler = unsafe extern "C" fn(c_int, *mut c_void, *mut c_void) -> c_int;
+/// The last error that the server has sent on a connection.
+type LastError = Mutex<Option<Error>>;
 
 const CONNECTION_OK: c_int = 0;
 const COMMAND_OK: c_int = 1;
 const TUPLES_OK: c_int = 2;
+const FATAL_ERROR: c_int = 7;
+const IN_TRANSACTION: c_int = 2;
+const TERSE_ERRORS: c_int = 0;
+const RESULT_CREATED: c_int = 3;
 const SQLSTATE: c_int = b'C' as c_int;
+const MESSAGE: c_int = b'M' as c_int;
+const DETAIL: c_int = b'D' as c_int;
+/// This SQLSTATE says only that an earlier statement has failed.
+const TRANSACTION_HAS_FAILED: &str = "25P02";
 
 macro_rules! functions {
     ($($name:ident: fn($($parameter:ty),*) $(-> $result:ty)?;)*) => {
@@ -36,6 +47,10 @@ functions! {
     PQconnectdb: fn(*const c_char) -> Handle;
     PQstatus: fn(Handle) -> c_int;
     PQerrorMessage: fn(Handle) -> *const c_char;
+    PQbackendPID: fn(Handle) -> c_int;
+    PQtransactionStatus: fn(Handle) -> c_int;
+    PQsetErrorVerbosity: fn(Handle, c_int) -> c_int;
+    PQregisterEventProc: fn(Handle, EventHandler, *const c_char, *mut c_void) -> c_int;
     PQfinish: fn(Handle);
     PQexec: fn(Handle, *const c_char) -> Handle;
     PQresultStatus: fn(Handle) -> c_int;
@@ -55,18 +70,63 @@ fn libpq() -> Result<&'static Functions, Error> {
 }
 
 /// A failed connection or statement.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Error {
     /// The SQLSTATE, if the server sent one.
     pub state: Option<String>,
     pub message: String,
+    pub detail: Option<String>,
 }
 
 impl Error {
     pub fn new(message: impl Into<String>) -> Self {
-        let (state, message) = (None, message.into());
-        Self { state, message }
+        Self {
+            state: None,
+            message: message.into(),
+            detail: None,
+        }
     }
+
+    /// Returns `None` unless the server sent it.
+    ///
+    /// # Safety
+    /// `result` is null or a live `PGresult`.
+    unsafe fn of(pq: &Functions, result: Handle) -> Option<Self> {
+        // SAFETY: by this function's contract; the call returns null or a C string.
+        let field = |code| unsafe { copied((pq.PQresultErrorField)(result, code)) };
+        Some(Self {
+            state: Some(field(SQLSTATE)?),
+            message: field(MESSAGE)?,
+            detail: field(DETAIL),
+        })
+    }
+}
+
+fn lock(last: &LastError) -> MutexGuard<'_, Option<Error>> {
+    last.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// libpq calls this for each result, whoever has sent the statement.
+///
+/// # Safety
+/// The arguments are libpq's, for a handler that was registered with a live [`LastError`].
+unsafe extern "C" fn on_event(event: c_int, about: *mut c_void, last: *mut c_void) -> c_int {
+    if event == RESULT_CREATED
+        && let Ok(pq) = libpq()
+    {
+        // SAFETY: this event comes with the connection and the result, and so before PQfinish.
+        // Other events, such as the freeing of a result, can come when `last` is gone.
+        unsafe {
+            let [_, result] = *about.cast::<[Handle; 2]>();
+            if (pq.PQresultStatus)(result) == FATAL_ERROR
+                && let Some(error) = Error::of(pq, result)
+                && error.state.as_deref() != Some(TRANSACTION_HAS_FAILED)
+            {
+                *lock(&*last.cast()) = Some(error);
+            }
+        }
+    }
+    1
 }
 
 /// # Safety
@@ -81,6 +141,8 @@ unsafe fn copied(text: *const c_char) -> Option<String> {
 pub struct Connection {
     pq: &'static Functions,
     handle: NonNull<c_void>,
+    /// libpq holds its address.
+    last_of_server: Arc<LastError>,
 }
 
 // SAFETY: libpq lets a connection pass from thread to thread.
@@ -95,12 +157,46 @@ impl Connection {
         // SAFETY: the call gets a C string.
         let handle = NonNull::new(unsafe { (pq.PQconnectdb)(text.as_ptr()) });
         let handle = handle.ok_or_else(|| Error::new("libpq is out of memory"))?;
-        let connection = Self { pq, handle };
-        // SAFETY: the connection is live.
-        match unsafe { (pq.PQstatus)(connection.as_ptr()) } {
-            CONNECTION_OK => Ok(connection),
-            _ => Err(connection.last_error()),
+        let connection = Self {
+            pq,
+            handle,
+            last_of_server: Arc::default(),
+        };
+        let (handle, last) = (handle.as_ptr(), Arc::as_ptr(&connection.last_of_server));
+        // SAFETY: the connection is live, and is finished before `last` is freed.
+        let is_ready = unsafe {
+            // A program's own messages then lack the details, which can quote other users' rows.
+            (pq.PQsetErrorVerbosity)(handle, TERSE_ERRORS);
+            (pq.PQstatus)(handle) == CONNECTION_OK
+                && (pq.PQregisterEventProc)(
+                    handle,
+                    on_event,
+                    c"multitrans".as_ptr(),
+                    last.cast_mut().cast(),
+                ) != 0
+        };
+        match is_ready {
+            true => Ok(connection),
+            false => Err(connection.last_error()),
         }
+    }
+
+    pub fn backend_pid(&self) -> i32 {
+        // SAFETY: the connection is live.
+        unsafe { (self.pq.PQbackendPID)(self.as_ptr()) }
+    }
+
+    /// The server's last error, unless the transaction is sound again.
+    pub fn failure(&self) -> Option<Error> {
+        // SAFETY: the connection is live.
+        let status = unsafe { (self.pq.PQtransactionStatus)(self.as_ptr()) };
+        lock(&self.last_of_server)
+            .clone()
+            .filter(|_| status != IN_TRANSACTION)
+    }
+
+    pub fn forget_failure(&self) {
+        *lock(&self.last_of_server) = None;
     }
 
     pub fn as_ptr(&self) -> Handle {
@@ -126,10 +222,7 @@ impl Connection {
             };
             let rows = match (pq.PQresultStatus)(result) {
                 COMMAND_OK | TUPLES_OK => Ok((0..(pq.PQntuples)(result)).map(row).collect()),
-                _ => Err(Error {
-                    state: copied((pq.PQresultErrorField)(result, SQLSTATE)),
-                    ..self.last_error()
-                }),
+                _ => Err(Error::of(pq, result).unwrap_or_else(|| self.last_error())),
             };
             (pq.PQclear)(result);
             rows

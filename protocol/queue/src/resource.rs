@@ -18,6 +18,8 @@ pub struct ResourceSpec {
     pub connection: String,
     /// The formatID of our XIDs there.
     pub format_id: i64,
+    /// Whether each transaction runs under the database role that has its caller's name.
+    pub caller_role: bool,
     /// How often to try to connect: 1 when retry is off.
     pub connect_attempts: u32,
     pub connect_interval: Duration,

@@ -154,16 +154,34 @@ fn undo(report: &mut CommitReport, branches: &mut [Branch<'_>], votes: &[Vote]) 
             Some(Vote::Prepared { .. }) => branch.manager.rollback(&branch.xid),
             None => branch.manager.abort(&branch.xid),
         };
-        match undone.map_err(|fault| fault.kind) {
-            Ok(()) | Err(FaultKind::Refused | FaultKind::Conflict) => {}
-            // If the answer to a prepare was lost, a branch that is unknown now may still appear.
-            Err(kind) => {
-                if kind == FaultKind::Unreachable {
-                    report.cause = Cause::Outage;
-                }
-                abandon(report, branch);
-            }
+        let Err(fault) = undone else {
+            continue;
+        };
+        // If the answer to a prepare was lost, a branch that is unknown now may still appear.
+        if !matches!(fault.kind, FaultKind::Refused | FaultKind::Conflict) {
+            abandon(report, branch);
         }
+        add_cause(report, branch.resource, &fault);
+    }
+}
+
+/// An outage outweighs a conflict, and that a fault of the request's.
+fn add_cause(report: &mut CommitReport, resource: &str, fault: &Fault) {
+    let cause = Cause::from(fault.kind);
+    if cause == Cause::Outage || report.cause == Cause::Request {
+        report.cause = cause;
+    }
+    if let Some(error) = &mut report.error
+        && !error.detail().contains(&fault.message)
+    {
+        // The TP may have kept its own error from the caller, who is not shown a DETAIL.
+        let separator = if cause == Cause::Request {
+            "\nDETAIL:"
+        } else {
+            ";"
+        };
+        let detail = format!("{}{separator} {resource}: {fault}", error.detail());
+        *error = error.kind().because(detail);
     }
 }
 

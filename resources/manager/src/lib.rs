@@ -11,4 +11,4 @@ pub use multitrans_queue_protocol::{
     BranchReceipt, Fate, Fault, FaultKind, ResourceKind, ResourceSpec, XaCode, Xid,
 };
 pub use recovery_call::answer_recovery_call;
-pub use resource_manager::{ResourceManager, Vote};
+pub use resource_manager::{ResourceManager, Vote, no_role};

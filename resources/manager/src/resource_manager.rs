@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::time::Duration;
 
-use multitrans_queue_protocol::{BranchReceipt, Fate, Fault, ResourceSpec, Xid};
+use multitrans_queue_protocol::{BranchReceipt, Fate, Fault, FaultKind, ResourceSpec, Xid};
 
 /// One connection to a resource. It has at most one branch, or part of a transaction, at a time.
 pub trait ResourceManager: Any + Send {
@@ -15,7 +15,11 @@ pub trait ResourceManager: Any + Send {
     /// Closes the connection, and sends nothing that could end a prepared branch.
     fn disconnect(&mut self);
 
-    /// Clears whatever the last transaction left in the session, and starts a branch.
+    /// Names the user whom the next branch is for. `None` is a request without one.
+    fn act_for(&mut self, _user: Option<&str>) {}
+
+    /// Clears whatever the last transaction left in the session, and starts a branch. A database
+    /// that won't take the user says [`FaultKind::Refused`], and stays connected.
     fn start(&mut self, xid: &Xid, timeout: Duration) -> Result<(), Fault>;
 
     /// Ends the branch's work and votes. An error is a vote against.
@@ -33,7 +37,16 @@ pub trait ResourceManager: Any + Send {
     fn commit_one_phase(&mut self, xid: &Xid) -> Result<(), Fault>;
 
     /// Undoes a branch that is not known to be prepared.
+    ///
+    /// If the TP's own work on it has failed, the error says why. After [`FaultKind::Refused`] or
+    /// [`FaultKind::Conflict`] the branch is undone all the same.
     fn abort(&mut self, xid: &Xid) -> Result<(), Fault>;
+
+    /// Whether the program holds prepared statements that no longer work, so that it must be
+    /// started anew.
+    fn is_outdated(&self) -> bool {
+        false
+    }
 
     /// Commits a prepared branch.
     fn commit(&mut self, xid: &Xid) -> Result<(), Fault>;
@@ -53,6 +66,13 @@ pub trait ResourceManager: Any + Send {
     fn fate(&mut self, _receipt: &BranchReceipt) -> Result<Fate, Fault> {
         Ok(Fate::Unknown)
     }
+}
+
+/// What [`ResourceManager::start`] says if it can't take on the role of `user`.
+pub fn no_role(user: &str, why: &str) -> Fault {
+    FaultKind::Refused.because(format!(
+        "it has `caller_role`, and can't act as {user:?}: {why}; create that role, and grant it to the resource's login"
+    ))
 }
 
 /// A resource's answer to the first phase of a commit.

@@ -1,91 +1,56 @@
 //! PostgreSQL's two-phase commit, over any client library.
 #![forbid(unsafe_code)]
 
+mod driver;
+mod error;
 #[cfg(feature = "libpq")]
 pub mod libpq;
+mod pooler;
+mod session;
 
 use std::collections::HashMap;
 use std::ops::{Deref, DerefMut};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use multitrans_resource_manager::{
     BranchReceipt, Fate, Fault, FaultKind, ResourceKind, ResourceManager, ResourceSpec, Vote, Xid,
 };
 
-/// `DISCARD ALL`, less the prepared statements, which hold no caller's data and keep a client warm.
-/// After a TP's own ROLLBACK, its further statements find the session read-only.
-const CLEAR_SESSION: &str = "SET SESSION AUTHORIZATION DEFAULT; RESET ALL; CLOSE ALL; UNLISTEN *; \
-    SELECT pg_advisory_unlock_all(); DISCARD TEMP; DISCARD SEQUENCES; SET default_transaction_read_only = on";
-/// These settings make the server free the locks of a client whose host is cut off.
-const KEEPALIVE: &str =
-    "SET tcp_keepalives_idle = 5; SET tcp_keepalives_interval = 2; SET tcp_user_timeout = 20000;";
+pub use self::driver::{Pipeline, PostgresDriver, SqlRow};
+pub use self::error::SqlError;
+use self::session::{CLOSE_GUARD, Caller, Session};
+
 const ABOUT_SERVER: &str = "SELECT current_setting('max_prepared_transactions'), system_identifier, \
-    current_database(), current_user, (SELECT setting FROM pg_settings WHERE name = 'statement_timeout'), \
-    current_setting('default_transaction_read_only'), inet_client_port(), pg_is_in_recovery() FROM pg_control_system()";
-/// PostgreSQL runs a held cursor's query at COMMIT, and this query fails. So a COMMIT that the TP
-/// sends itself commits nothing.
-const OPEN_GUARD: &str = "DECLARE multitrans_guard CURSOR WITH HOLD FOR \
-    SELECT pg_catalog.concat('only the global transaction may commit')::int";
-/// This fails in a transaction that has failed or ended, where PREPARE and COMMIT would report success.
-const CLOSE_GUARD: &str = "CLOSE multitrans_guard; SELECT pg_catalog.pg_current_xact_id_if_assigned(), \
-    pg_catalog.pg_current_wal_insert_lsn() - '0/0', extract(epoch FROM pg_catalog.pg_postmaster_start_time()), current_user";
+    current_database(), current_user, pg_is_in_recovery() FROM pg_control_system()";
+/// Makes a commit wait for the disk and for any synchronous standby. The value is always set for
+/// the session, since COMMIT PREPARED comes after the end of a `SET LOCAL`.
+const SYNCHRONOUS_COMMIT: &str = "pg_catalog.set_config('synchronous_commit', \
+    CASE WHEN pg_catalog.current_setting('synchronous_commit') IN ('off', 'local') THEN 'on' \
+    ELSE pg_catalog.current_setting('synchronous_commit') END, false)";
+const ABOUT_BRANCH: &str = "pg_catalog.pg_current_xact_id_if_assigned(), pg_catalog.pg_current_wal_insert_lsn() - '0/0', \
+    extract(epoch FROM pg_catalog.pg_postmaster_start_time()), current_user";
+/// Leaves the branch to the login, so that recovery needs no caller's role, and no caller can end
+/// it. Deferred triggers run first, while the role is still the caller's.
+const LEAVE_ROLE: &str = "SET CONSTRAINTS ALL IMMEDIATE; RESET ROLE;";
+const HAS_OLDER_STATEMENTS: &str = "SELECT pg_catalog.count(*) > 0 FROM pg_catalog.pg_prepared_statements \
+    WHERE name NOT LIKE 'multitrans%' AND prepare_time < pg_catalog.clock_timestamp() - interval";
 /// A write to a foreign table gives the transaction no number, but it takes this lock.
 const MAY_HAVE_WRITTEN: &str = "SELECT pg_catalog.count(*) FROM pg_catalog.pg_locks \
     WHERE pid = pg_catalog.pg_backend_pid() AND locktype = 'relation' AND mode <> 'AccessShareLock'";
-
-/// A row's values as text. NULL is `None`.
-pub type SqlRow = Vec<Option<String>>;
-
-/// A failed statement or connection.
-#[derive(Clone, Debug)]
-pub struct SqlError {
-    /// The SQLSTATE, if the server sent one.
-    pub state: Option<String>,
-    /// What went wrong. It must not quote the connection string, which may hold a password.
-    pub message: String,
-}
-
-/// What [`PostgresResource`] needs of a client library.
-pub trait PostgresDriver: Send + 'static {
-    /// Replaces the connection. The library must send no BEGIN or COMMIT of its own.
-    fn connect(&mut self, connection: &str) -> Result<(), SqlError>;
-    /// Closes the connection, if there is one.
-    fn disconnect(&mut self);
-    /// Sends one simple query, which may hold several statements. Only the last one's rows are
-    /// looked at.
-    fn query(&mut self, sql: &str) -> Result<Vec<SqlRow>, SqlError>;
-}
 
 /// PostgreSQL 13 or later as a resource. It dereferences to its driver.
 #[derive(Debug, Default)]
 pub struct PostgresResource<D> {
     driver: D,
     role: String,
-    /// The server's own limit, which a transaction's time-out may only shorten.
-    statement_timeout_ms: Option<u128>,
-    read_only: bool,
-    over_tcp: bool,
+    session: Session,
+    caller: Caller,
+    /// When the TP got the open branch, until we begin to end it.
+    working_since: Option<Instant>,
+    connections_made: u64,
+    is_outdated: bool,
     /// The branches that another role than ours prepared. Only that role can end them.
     owners: HashMap<Xid, String>,
-}
-
-impl From<SqlError> for Fault {
-    fn from(SqlError { state, message }: SqlError) -> Self {
-        let outage = |state: &str| {
-            ["08", "53", "57P", "58", "25P03"]
-                .iter()
-                .any(|class| state.starts_with(class))
-        };
-        match state.as_deref() {
-            Some("25P02") => {
-                FaultKind::Refused.because("an earlier statement of the transaction failed")
-            }
-            Some("34000") => FaultKind::Refused
-                .because("the TP ended or reset the database's transaction itself"),
-            Some(state) if !outage(state) => FaultKind::Refused.because(message),
-            _ => FaultKind::Unreachable.because(message),
-        }
-    }
 }
 
 impl<D: PostgresDriver> PostgresResource<D> {
@@ -94,9 +59,11 @@ impl<D: PostgresDriver> PostgresResource<D> {
         Self {
             driver,
             role: String::new(),
-            statement_timeout_ms: None,
-            read_only: false,
-            over_tcp: false,
+            session: Session::default(),
+            caller: Caller::default(),
+            working_since: None,
+            connections_made: 0,
+            is_outdated: false,
             owners: HashMap::new(),
         }
     }
@@ -105,16 +72,36 @@ impl<D: PostgresDriver> PostgresResource<D> {
         Ok(self.driver.query(sql).map(drop)?)
     }
 
-    /// Returns the last row of the result, with NULL as an empty string.
-    fn row<const N: usize>(&mut self, sql: &str) -> Result<[String; N], Fault> {
-        columns(self.driver.query(sql)?.pop().unwrap_or_default())
+    /// Runs the statement that ends a transaction.
+    fn end(&mut self, sql: &str) -> Result<(), SqlError> {
+        let ended = self.driver.query(sql);
+        self.session.note_idle();
+        ended.map(drop)
     }
 
-    /// Returns a receipt if the transaction has written anything.
-    fn check_branch(&mut self, xid: &Xid) -> Result<Option<BranchReceipt>, Fault> {
-        let [transaction, position, server_start, role] = self.row(CLOSE_GUARD)?;
+    /// Returns the row for [`Self::receipt`]. It fails in a transaction that has failed or ended.
+    fn check_branch(&mut self) -> Result<[String; 5], Fault> {
+        let failure = self
+            .driver
+            .failure()
+            .map(|error| error.blame(self.session.is_read_only_for_now()));
+        if let Some(trouble) = failure.filter(|fault| fault.kind != FaultKind::Refused) {
+            return Err(trouble);
+        }
+        let query = match self.driver.pipeline() {
+            Some(pipeline) if !pipeline.is_guarded() => about_branch(),
+            _ => format!("{CLOSE_GUARD}; {}", about_branch()),
+        };
+        row(&mut self.driver, &query)
+    }
+
+    /// There is one if the transaction has written anything.
+    fn receipt(&mut self, xid: &Xid, about: [String; 5]) -> Result<Option<BranchReceipt>, Fault> {
+        let [transaction, position, server_start, role, _] = about;
         self.owners.clear();
-        self.note_owner(xid, role);
+        if !self.caller.has_role {
+            self.note_owner(xid, role);
+        }
         if transaction.is_empty() {
             return Ok(None);
         }
@@ -123,6 +110,27 @@ impl<D: PostgresDriver> PostgresResource<D> {
             position: number(&position)?,
             server_start: microseconds(&server_start)?,
         }))
+    }
+
+    fn send_prepare(&mut self, xid: &Xid) -> Result<(), Fault> {
+        let leave_role = if self.caller.has_role { LEAVE_ROLE } else { "" };
+        self.run(&format!("{leave_role}PREPARE TRANSACTION '{xid}'"))?;
+        self.session.note_prepared();
+        Ok(())
+    }
+
+    /// Whether the TP's `error` came of a statement that it prepared before this transaction, and
+    /// that a change of the schema, or a new connection, has made useless.
+    fn is_of_outdated_statement(&mut self, error: &SqlError, began: Instant) -> bool {
+        if error.is_of_lost_statement() {
+            return self.connections_made > 1;
+        }
+        let query = format!(
+            "{HAS_OLDER_STATEMENTS} '{} us'",
+            began.elapsed().as_micros()
+        );
+        error.may_be_of_outdated_statement()
+            && row(&mut self.driver, &query).is_ok_and(|answer| answer == ["t"])
     }
 
     fn note_owner(&mut self, xid: &Xid, owner: String) {
@@ -136,24 +144,24 @@ impl<D: PostgresDriver> PostgresResource<D> {
         if let Some(owner) = &owner {
             self.run(&format!("SET ROLE \"{}\"", owner.replace('"', "\"\"")))?;
         }
-        let ended = self.driver.query(&format!("{verb} PREPARED '{xid}'"));
+        let ended = self.end(&format!("{verb} PREPARED '{xid}'"));
         if owner.is_some() {
             // If this fails, so does the next statement.
             let _ = self.run("RESET ROLE");
         }
-        ended.map(drop).map_err(|error| {
-            match (error.state.as_deref() == Some("42704"), Fault::from(error)) {
+        ended.map_err(
+            |error| match (error.state.as_deref() == Some("42704"), Fault::from(error)) {
                 (true, fault) => FaultKind::UnknownBranch.because(fault.message),
                 (
                     _,
                     Fault {
-                        kind: FaultKind::Refused,
+                        kind: FaultKind::Refused | FaultKind::Conflict,
                         message,
                     },
                 ) => FaultKind::Other.because(message),
                 (_, outage) => outage,
-            }
-        })
+            },
+        )
     }
 }
 
@@ -165,16 +173,8 @@ impl<D: PostgresDriver> ResourceManager for PostgresResource<D> {
                 .because(r#"the TP uses it as PostgreSQL, but its `kind` is not "postgresql""#));
         }
         self.driver.connect(&resource.connection)?;
-        let [
-            slots,
-            system,
-            database,
-            role,
-            statement_timeout,
-            read_only,
-            port,
-            is_standby,
-        ] = self.row(ABOUT_SERVER)?;
+        self.connections_made += 1;
+        let [slots, system, database, role, is_standby] = row(&mut self.driver, ABOUT_SERVER)?;
         if is_standby == "t" {
             return Err(FaultKind::Unreachable
                 .because("the server is a standby; promote it, or name the primary too"));
@@ -184,8 +184,11 @@ impl<D: PostgresDriver> ResourceManager for PostgresResource<D> {
                 "PostgreSQL has max_prepared_transactions = 0; set it to at least the number of shells, and restart it",
             ));
         }
-        (self.role, self.read_only, self.over_tcp) = (role, read_only == "on", !port.is_empty());
-        self.statement_timeout_ms = statement_timeout.parse().ok().filter(|limit| *limit > 0);
+        pooler::require_own_session(&mut self.driver, &resource.connection)?;
+        // Recovery's commits need this too.
+        self.run(&format!("SELECT {SYNCHRONOUS_COMMIT}"))?;
+        self.session = Session::new(&mut self.driver)?;
+        (self.role, self.caller.has_role) = (role, resource.caller_role);
         Ok(format!("database {database} of PostgreSQL system {system}"))
     }
 
@@ -193,43 +196,81 @@ impl<D: PostgresDriver> ResourceManager for PostgresResource<D> {
         self.driver.disconnect();
     }
 
+    fn act_for(&mut self, user: Option<&str>) {
+        self.caller.name = user.map(str::to_owned);
+    }
+
     fn start(&mut self, _: &Xid, timeout: Duration) -> Result<(), Fault> {
-        let idle = timeout.as_millis().clamp(1, i32::MAX as u128);
-        let busy = idle.min(self.statement_timeout_ms.unwrap_or(idle));
-        let keepalive = if self.over_tcp { KEEPALIVE } else { "" };
-        let access = if self.read_only { "ONLY" } else { "WRITE" };
-        self.run(&format!(
-            "BEGIN; {CLEAR_SESSION}; {keepalive} SET statement_timeout = {busy}; \
-             SET idle_in_transaction_session_timeout = {idle}; COMMIT; BEGIN READ {access}; {OPEN_GUARD}"
-        ))
+        self.session
+            .begin(&mut self.driver, &self.caller, timeout)?;
+        self.working_since = Some(Instant::now());
+        Ok(())
     }
 
     fn prepare(&mut self, xid: &Xid) -> Result<Vote, Fault> {
-        let receipt = self.check_branch(xid)?;
-        if receipt.is_none() && self.row(MAY_HAVE_WRITTEN)? == ["0"] {
+        // Until PREPARE is sent, it is `abort` that finds out whose fault a failure is.
+        let refused = |fault: Fault| FaultKind::Refused.because(fault.message);
+        if self.driver.failure().is_none()
+            && let Some(pipeline) = self.driver.pipeline()
+            && pipeline.has_written()
+            && !pipeline.is_guarded()
+        {
+            // The vote can't be read-only, so one round trip will do.
+            pipeline.send_ahead(&about_branch(), &[]);
+            self.working_since = None;
+            self.send_prepare(xid)?;
+            let about = self.driver.pipeline().map(|pipeline| pipeline.last_row());
+            let receipt = self.receipt(xid, columns(about.unwrap_or_default())?)?;
+            return Ok(Vote::Prepared { receipt });
+        }
+        let about = self.check_branch().map_err(refused)?;
+        self.working_since = None;
+        let receipt = self.receipt(xid, about)?;
+        if receipt.is_none() && row(&mut self.driver, MAY_HAVE_WRITTEN)? == ["0"] {
             return Ok(Vote::ReadOnly);
         }
-        self.run(&format!("PREPARE TRANSACTION '{xid}'"))?;
+        self.send_prepare(xid)?;
         Ok(Vote::Prepared { receipt })
     }
 
     /// A read-only branch stays open until now, since no query shows whether it holds a NOTIFY.
     fn release(&mut self, committed: bool) {
         if self
-            .run(if committed { "COMMIT" } else { "ROLLBACK" })
+            .end(if committed { "COMMIT" } else { "ROLLBACK" })
             .is_err()
         {
             self.disconnect();
         }
     }
 
-    fn commit_one_phase(&mut self, xid: &Xid) -> Result<(), Fault> {
-        self.check_branch(xid)?;
-        self.run("COMMIT")
+    fn commit_one_phase(&mut self, _: &Xid) -> Result<(), Fault> {
+        // Nothing has been committed yet, whatever the error.
+        (self.check_branch()).map_err(|fault| FaultKind::Refused.because(fault.message))?;
+        self.working_since = None;
+        Ok(self.end("COMMIT")?)
     }
 
     fn abort(&mut self, _: &Xid) -> Result<(), Fault> {
-        self.run("ROLLBACK")
+        let Some(began) = self.working_since.take() else {
+            return Ok(self.end("ROLLBACK")?);
+        };
+        let failure = self.driver.failure();
+        let lost = self.end("ROLLBACK").err();
+        if lost.is_some() {
+            self.disconnect();
+        }
+        let Some(error) = failure.or(lost) else {
+            return Ok(());
+        };
+        if self.is_of_outdated_statement(&error, began) {
+            self.is_outdated = true;
+            return Err(FaultKind::Conflict.because(error.message));
+        }
+        Err(error.blame(self.session.is_read_only_for_now()))
+    }
+
+    fn is_outdated(&self) -> bool {
+        self.is_outdated
     }
 
     fn commit(&mut self, xid: &Xid) -> Result<(), Fault> {
@@ -259,7 +300,8 @@ impl<D: PostgresDriver> ResourceManager for PostgresResource<D> {
     /// The first query fails on a standby. Its last column is where a server's own part of the log
     /// begins, at the latest.
     fn fate(&mut self, receipt: &BranchReceipt) -> Result<Fate, Fault> {
-        let [_, server_start, inherited] = self.row(
+        let [_, server_start, inherited] = row(
+            &mut self.driver,
             "SELECT pg_current_wal_insert_lsn(), extract(epoch FROM pg_postmaster_start_time()), \
              coalesce(pg_last_wal_replay_lsn(), pg_current_wal_insert_lsn()) - '0/0'",
         )?;
@@ -281,6 +323,15 @@ impl<D: PostgresDriver> ResourceManager for PostgresResource<D> {
             Err(error) => Err(error.into()),
         }
     }
+}
+
+fn about_branch() -> String {
+    format!("SELECT {ABOUT_BRANCH}, {SYNCHRONOUS_COMMIT}")
+}
+
+/// Returns the last row of the result, with NULL as an empty string.
+fn row<const N: usize>(driver: &mut impl PostgresDriver, sql: &str) -> Result<[String; N], Fault> {
+    columns(driver.query(sql)?.pop().unwrap_or_default())
 }
 
 fn unexpected<E>(_: E) -> Fault {

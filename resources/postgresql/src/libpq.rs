@@ -34,10 +34,26 @@ impl PostgresDriver for Libpq {
         let connection = self.0.as_mut().ok_or_else(|| Error::new("not connected"))?;
         Ok(connection.query(sql)?)
     }
+
+    fn another(&self) -> Result<Self, SqlError> {
+        Ok(Self::default())
+    }
+
+    fn announced_pid(&self) -> Result<i32, SqlError> {
+        Ok(self.0.as_ref().map_or(0, Connection::backend_pid))
+    }
+
+    fn failure(&self) -> Option<SqlError> {
+        Some(self.0.as_ref()?.failure()?.into())
+    }
+
+    fn forget_failure(&mut self) {
+        self.0.iter().for_each(Connection::forget_failure);
+    }
 }
 
 impl From<Error> for SqlError {
-    fn from(Error { state, message }: Error) -> Self {
-        Self { state, message }
+    fn from(error: Error) -> Self {
+        Self::of_server(error.state, &error.message, error.detail.as_deref())
     }
 }

@@ -45,6 +45,7 @@ pub fn resource_spec(
         kind,
         connection,
         format_id: resource.format_id.into(),
+        caller_role: resource.caller_role,
         connect_attempts: if retry.enabled { retry.attempts } else { 1 },
         connect_interval: retry.interval,
     })

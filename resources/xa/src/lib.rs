@@ -55,6 +55,7 @@ fn fault(call: &str, code: XaCode) -> Fault {
     let kind = match code {
         XaCode::RMFAIL => FaultKind::Unreachable,
         XaCode::NOTA => FaultKind::UnknownBranch,
+        XaCode::RBCOMMFAIL | XaCode::RBDEADLOCK | XaCode::RBTRANSIENT => FaultKind::Conflict,
         _ if code.is_rolled_back() => FaultKind::Refused,
         _ if code.is_heuristic() => FaultKind::Heuristic(code),
         _ => FaultKind::Other,
@@ -123,11 +124,17 @@ impl ResourceManager for XaLibrary {
     }
 
     fn abort(&mut self, xid: &Xid) -> Result<(), Fault> {
-        // Whatever this says, only the rollback counts: some libraries ignore TMFAIL.
-        let _ = self.end(xid, flags::FAIL);
-        match self.rollback(xid) {
-            Err(fault) if fault.kind == FaultKind::UnknownBranch => Ok(()),
-            other => other,
+        // Only the rollback undoes the work, since some libraries ignore TMFAIL. But either call
+        // may say that the branch has lost a conflict.
+        let ended = self.end(xid, flags::FAIL);
+        match self.call(Verb::Rollback, xid, flags::NONE) {
+            Err(fault) if !matches!(fault.kind, FaultKind::Refused | FaultKind::UnknownBranch) => {
+                Err(fault)
+            }
+            _ => ended.or_else(|fault| match fault.kind {
+                FaultKind::Conflict => Err(fault),
+                _ => Ok(()),
+            }),
         }
     }
 
@@ -137,7 +144,9 @@ impl ResourceManager for XaLibrary {
 
     fn rollback(&mut self, xid: &Xid) -> Result<(), Fault> {
         match self.call(Verb::Rollback, xid, flags::NONE) {
-            Err(fault) if fault.kind != FaultKind::Refused => Err(fault),
+            Err(fault) if !matches!(fault.kind, FaultKind::Refused | FaultKind::Conflict) => {
+                Err(fault)
+            }
             _ => Ok(()),
         }
     }

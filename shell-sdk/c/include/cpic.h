@@ -327,6 +327,7 @@ CM_DECLARE(atbteu1, ATBTEU1, (CM_INT32 *return_to_program, void *ASCB_address, C
 #define RR_OK                           0
 #define RR_COMMITTED_OUTCOME_PENDING    101
 #define RR_COMMITTED_OUTCOME_MIXED      102
+#define MT_RR_OUTCOME_UNKNOWN           103
 #define RR_PROGRAM_STATE_CHECK          200
 #define RR_BACKED_OUT                   300
 #define RR_BACKED_OUT_OUTCOME_PENDING   301

@@ -10,9 +10,10 @@ use crate::failure::{Failure, Result};
 /// The codes of SRRCMIT and SRRBACK.
 pub mod rr {
     pub const COMMITTED_OUTCOME_MIXED: i32 = 102;
+    /// IBM has no such code. It reads 300 to 302 as backed out, and a program would redo the work.
+    pub const OUTCOME_UNKNOWN: i32 = 103;
     pub const PROGRAM_STATE_CHECK: i32 = 200;
     pub const BACKED_OUT: i32 = 300;
-    pub const BACKED_OUT_OUTCOME_PENDING: i32 = 301;
 }
 
 pub struct Recovery {
@@ -87,7 +88,7 @@ impl Recovery {
         let ended = match self.unprotected.take() {
             Some(failure) => {
                 self.syncpoint.back_out(&failure.text);
-                Err(failure.with_code(rr::BACKED_OUT_OUTCOME_PENDING))
+                Err(failure.with_code(rr::OUTCOME_UNKNOWN))
             }
             None => match self.open(request) {
                 Ok(syncpoint) => end(syncpoint),

@@ -45,7 +45,7 @@ pub fn commit() -> Result {
                 ErrorKind::RolledBack => rr::BACKED_OUT,
                 ErrorKind::HeuristicOutcome => rr::COMMITTED_OUTCOME_MIXED,
                 ErrorKind::State => rr::PROGRAM_STATE_CHECK,
-                _ => rr::BACKED_OUT_OUTCOME_PENDING,
+                _ => rr::OUTCOME_UNKNOWN,
             };
             Failure::from(error).with_code(code)
         })

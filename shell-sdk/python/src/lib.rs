@@ -26,6 +26,11 @@ mod _native {
         user::User,
     };
 
+    #[pyfunction]
+    fn redact(text: &str) -> String {
+        multitrans_sdk::internal::redact(text).into_owned()
+    }
+
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
         multitrans_client::interruption::set_check(crate::errors::run_signal_handlers);

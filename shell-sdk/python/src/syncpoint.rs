@@ -18,16 +18,15 @@ struct Psycopg(Py<PyAny>);
 
 impl Psycopg {
     fn call<T>(&self, call: impl FnOnce(&Bound<'_, PyAny>) -> PyResult<T>) -> Result<T, SqlError> {
-        Python::attach(|py| {
-            call(self.0.bind(py)).map_err(|error| {
-                let error = error.value(py);
-                let state = error.getattr("sqlstate").and_then(|state| state.extract());
-                SqlError {
-                    state: state.unwrap_or_default(),
-                    message: error.to_string(),
-                }
-            })
-        })
+        Python::attach(|py| call(self.0.bind(py)).map_err(|error| describe(error.value(py))))
+    }
+}
+
+fn describe(error: &Bound<'_, PyAny>) -> SqlError {
+    let state = error.getattr("sqlstate").and_then(|state| state.extract());
+    SqlError {
+        state: state.unwrap_or_default(),
+        message: error.to_string(),
     }
 }
 
@@ -43,6 +42,27 @@ impl PostgresDriver for Psycopg {
 
     fn query(&mut self, sql: &str) -> Result<Vec<SqlRow>, SqlError> {
         self.call(|driver| driver.call_method1("query", (sql,))?.extract())
+    }
+
+    fn another(&self) -> Result<Self, SqlError> {
+        self.call(|driver| Ok(Self(driver.get_type().call0()?.unbind())))
+    }
+
+    fn announced_pid(&self) -> Result<i32, SqlError> {
+        self.call(|driver| driver.call_method0("announced_pid")?.extract())
+    }
+
+    fn failure(&self) -> Option<SqlError> {
+        let failure = self.call(|driver| {
+            let error = driver.call_method0("failure")?;
+            Ok((!error.is_none()).then(|| describe(&error)))
+        });
+        failure.unwrap_or_else(Some)
+    }
+
+    fn forget_failure(&mut self) {
+        // It only clears an attribute.
+        let _ = self.call(|driver| driver.call_method0("forget_failure").map(drop));
     }
 }
 

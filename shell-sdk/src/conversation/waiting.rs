@@ -114,7 +114,8 @@ impl Conversation {
 
     pub(super) fn end_abnormally(&mut self, why: ErrorKind, reason: &str, exit_status: u8) {
         if !self.closed && self.endpoint.session().raw().is_mapped() {
-            self.endpoint.abend(reason, exit_status);
+            self.endpoint
+                .abend(&crate::withheld::redact(reason), exit_status);
             if let Role::Caller(caller) = &mut self.role {
                 caller.abandon();
             }

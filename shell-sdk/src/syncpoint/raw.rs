@@ -1,6 +1,8 @@
 //! The steps of a global transaction.
 
 use std::any::Any;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use multitrans_client::default_socket;
@@ -8,10 +10,11 @@ use multitrans_os::fork::ForkGeneration;
 use multitrans_queue_protocol::commit::{Cause, CommitReport};
 use multitrans_queue_protocol::{Answer, Command, Scope, check_size};
 use multitrans_resource_manager::commit::{self, Branch};
-use multitrans_resource_manager::{Fault, FaultKind, ResourceManager, ResourceSpec};
+use multitrans_resource_manager::{Fault, FaultKind, ResourceKind, ResourceManager, ResourceSpec};
 
 use crate::conversation::ConversationExt;
 use crate::queue::{self, Receipt, RequestId, Xid};
+use crate::withheld::redact;
 use crate::{Error, ErrorKind, Result, Shell, Transaction};
 use multitrans_queue_client::{QueueConnection, unpack};
 
@@ -27,6 +30,12 @@ pub struct RawSyncpoint {
     current: Option<OpenTransaction>,
     had_effect: bool,
     fork_generation: ForkGeneration,
+    /// The conversation of the last transaction, by its tag.
+    tag: u128,
+    /// The trouble that ended that transaction. It stands for any later one that does no work,
+    /// as after a second SRRBACK.
+    trouble: Option<(Error, Cause)>,
+    shell_is_outdated: Arc<AtomicBool>,
 }
 
 struct Resource {
@@ -59,6 +68,9 @@ impl RawSyncpoint {
             current: None,
             had_effect: false,
             fork_generation: ForkGeneration::current(),
+            tag: 0,
+            trouble: None,
+            shell_is_outdated: shell.is_outdated.clone(),
         }
     }
 
@@ -75,9 +87,11 @@ impl RawSyncpoint {
             request.as_generic(|| self.connection.connect())?;
         }
         self.connection.user = request.user().map(|user| user.name.clone());
-        let begun = self.connection.call(Command::Begin {
-            tag: request.options().tag,
-        })?;
+        let tag = request.options().tag;
+        if std::mem::replace(&mut self.tag, tag) != tag || tag == 0 {
+            self.trouble = None;
+        }
+        let begun = self.connection.call(Command::Begin { tag })?;
         self.current = Some(
             unpack!(begun, Answer::Begun { transaction, request, timeout, unreached } => {
                 OpenTransaction { name: transaction, began: Instant::now(), timeout, request, has_puts: false, unreached, rollback_cause: None }
@@ -120,6 +134,10 @@ impl RawSyncpoint {
         let index = self
             .join(request, name, make)
             .inspect_err(|error| self.mark_rollback_only(error))?;
+        // libcpic enlists an XA library whether the program has work for it or not.
+        if !self.resources[index].is_xa_library() {
+            self.trouble = None;
+        }
         let manager: &mut dyn Any = &mut *self.resources[index].manager;
         manager.downcast_mut().ok_or_else(|| {
             ErrorKind::Parameter.because(format!(
@@ -179,9 +197,7 @@ impl RawSyncpoint {
                     .map(drop)
             },
         );
-        let result = report.error.clone().map_or(Ok(()), Err);
-        self.finish(report);
-        result
+        self.finish(report).map_or(Ok(()), Err)
     }
 
     /// Undoes the transaction, if one is open. A durable request has then failed for `reason`,
@@ -196,6 +212,7 @@ impl RawSyncpoint {
         };
         let (why, cause) = current
             .rollback_cause
+            .or(self.trouble.take().filter(|_| !current.has_puts))
             .unwrap_or((ErrorKind::RolledBack.because(reason), Cause::Request));
         let report = commit::back_out(&mut branches(&mut self.resources), why);
         self.finish(match cause {
@@ -237,22 +254,31 @@ impl RawSyncpoint {
         }
     }
 
-    fn finish(&mut self, mut report: CommitReport) {
+    /// Returns the report's error, as the caller may see it.
+    fn finish(&mut self, mut report: CommitReport) -> Option<Error> {
         self.current = None;
         for resource in &mut self.resources {
+            if resource.manager.is_outdated() {
+                self.shell_is_outdated.store(true, Ordering::Relaxed);
+            }
             resource.branch = None;
             resource
                 .server
                 .take_if(|_| report.unsettled.contains(&resource.spec.name));
         }
         report.error = report.error.map(|error| {
-            let detail = error.detail();
+            let detail = redact(error.detail());
             error
                 .kind()
                 .because(&detail[..detail.floor_char_boundary(MAX_REASON)])
         });
+        let error = report.error.clone();
+        self.trouble = error
+            .clone()
+            .zip(Some(report.cause).filter(|cause| *cause != Cause::Request));
         // Without the report the scheduler finds the connection closed, and recovery does the rest.
         let _ = self.connection.send(Command::Finish(report));
+        error
     }
 
     fn spec(&mut self, name: &str) -> Result<ResourceSpec> {
@@ -298,13 +324,26 @@ impl RawSyncpoint {
         let is_reached = !unreached.iter().any(|unreached| unreached == name);
         let (transaction, timeout) = (transaction.clone(), *timeout);
         let resource = &mut self.resources[index];
-        // A warm connection may have died while it was idle. That does not count as an attempt.
-        if resource.branch.is_some()
-            || (is_reached
-                && resource.server.is_some()
-                && resource.start(&transaction, timeout).is_ok())
-        {
+        if resource.branch.is_some() {
             return Ok(index);
+        }
+        let user = request.user().map(|user| user.name.clone());
+        let refusal = |why: &str| {
+            ErrorKind::NotAllowed.because(format!("the resource {name} is refused: {why}"))
+        };
+        if resource.spec.caller_role && user.is_none() {
+            return Err(refusal(
+                "it has `caller_role`, and this request has no user",
+            ));
+        }
+        resource.manager.act_for(user.as_deref());
+        if is_reached && resource.server.is_some() {
+            match resource.start(&transaction, timeout) {
+                Ok(Ok(())) => return Ok(index),
+                Ok(Err(why)) => return Err(refusal(&why)),
+                // A warm connection may have died while it was idle. That does not count as an attempt.
+                Err(_) => {}
+            }
         }
         let spec = self.spec(name)?;
         let resource = &mut self.resources[index];
@@ -312,7 +351,7 @@ impl RawSyncpoint {
         let deadline = Instant::now() + timeout;
         for attempt in 1.. {
             let connected = request.as_generic(|| resource.manager.connect(&resource.spec));
-            let Err(fault) = connected.and_then(|server| {
+            let started = connected.and_then(|server| {
                 // Nobody could end a branch that this shell left behind.
                 if !is_reached {
                     let reached = self.connection.call(Command::AwaitRecovery(name.into()));
@@ -320,8 +359,11 @@ impl RawSyncpoint {
                 }
                 resource.server = Some(server);
                 resource.start(&transaction, timeout)
-            }) else {
-                break;
+            });
+            let fault = match started {
+                Ok(Ok(())) => break,
+                Ok(Err(why)) => return Err(refusal(&why)),
+                Err(fault) => fault,
             };
             resource.server = None;
             if attempt >= resource.spec.connect_attempts
@@ -337,18 +379,28 @@ impl RawSyncpoint {
 }
 
 impl Resource {
-    fn start(&mut self, transaction: &str, timeout: Duration) -> Result<(), Fault> {
+    fn is_xa_library(&self) -> bool {
+        matches!(self.spec.kind, ResourceKind::Xa { .. })
+    }
+
+    /// The inner error says why a database that works won't take this user.
+    fn start(&mut self, transaction: &str, timeout: Duration) -> Result<Result<(), String>, Fault> {
         let xid = self
             .spec
             .branch_of(transaction)
             .map_err(|error| FaultKind::Other.because(error.detail()))?;
-        if let Err(fault) = self.manager.start(&xid, timeout) {
-            self.manager.disconnect();
-            self.server = None;
-            return Err(fault);
+        match self.manager.start(&xid, timeout) {
+            Ok(()) => self.branch = Some(xid),
+            Err(fault) if fault.kind == FaultKind::Refused && !self.is_xa_library() => {
+                return Ok(Err(fault.message));
+            }
+            Err(fault) => {
+                self.manager.disconnect();
+                self.server = None;
+                return Err(fault);
+            }
         }
-        self.branch = Some(xid);
-        Ok(())
+        Ok(Ok(()))
     }
 }
 

@@ -2,6 +2,7 @@
 //!
 //! A server ends when it is dropped, or when the thread that started it does.
 
+pub mod pgbouncer;
 mod standby;
 pub mod tls;
 
@@ -16,6 +17,13 @@ use postgres::{Client, NoTls, SimpleQueryMessage};
 use rustix::process::{Pid, Signal, geteuid, kill_process};
 
 pub use self::standby::Replicated;
+
+/// Makes PostgreSQL's function `trouble`. Every other call raises the given SQLSTATE or, for
+/// `killed`, ends the connection.
+pub const TROUBLE: &str = "CREATE SEQUENCE tries; CREATE FUNCTION trouble(state text) RETURNS void LANGUAGE plpgsql AS $$ BEGIN
+    IF nextval('tries') % 2 = 0 THEN RETURN; END IF;
+    IF state = 'killed' THEN PERFORM pg_terminate_backend(pg_backend_pid()), pg_sleep(60); END IF;
+    RAISE 'trouble %', state USING ERRCODE = state; END $$";
 
 /// Neither server runs as root.
 const NOBODY: u32 = 65534;

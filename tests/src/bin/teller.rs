@@ -3,7 +3,9 @@
 //! ```text
 //! pg RESOURCE SQL      my RESOURCE SQL      xa RESOURCE
 //! pg-ask RESOURCE SQL  my-ask RESOURCE SQL  adds the first value to the reply
-//! pg-ignoring RESOURCE SQL                  swallows the statement's error
+//! pg-ignoring RESOURCE SQL                  swallows the statement's error; so does my-ignoring
+//! pg-kept RESOURCE SQL                      prepares it once in the shell's life
+//! pg-copy RESOURCE SQL                      feeds a COPY the line 40001
 //! put TP DATA          fail                 again (backs out, and begins anew)
 //! send TEXT            outlast MILLISECONDS next (commits, and begins anew)
 //! turn (gives the turn back)                receive (also waits for the answer)
@@ -15,13 +17,15 @@
 //! A STEP is `now`, or `prepared-`, `committing-` or `committed-` and a resource's name.
 
 use std::error::Error;
+use std::io::Write;
 use std::path::Path;
-use std::sync::Mutex;
+use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 
 use multitrans_postgresql::PostgresDriver;
 use multitrans_resource_manager::{Fault, ResourceManager, ResourceSpec, Vote, Xid};
 use multitrans_resources::mysql::prelude::Queryable;
+use multitrans_resources::postgres::Statement;
 use multitrans_resources::{Mysql, Postgres};
 use multitrans_sdk::syncpoint::{GlobalTransaction, Syncpoint, XaLibrary};
 use multitrans_sdk::{Shell, Transaction};
@@ -54,6 +58,14 @@ impl<R: ResourceManager> ResourceManager for Stepped<R> {
 
     fn disconnect(&mut self) {
         self.0.disconnect();
+    }
+
+    fn act_for(&mut self, user: Option<&str>) {
+        self.0.act_for(user);
+    }
+
+    fn is_outdated(&self) -> bool {
+        self.0.is_outdated()
     }
 
     fn start(&mut self, xid: &Xid, timeout: Duration) -> Result<(), Fault> {
@@ -131,6 +143,21 @@ fn run(work: &mut GlobalTransaction<'_, '_>, line: &str) -> Result<Option<String
                 .0
                 .batch_execute(text),
         ),
+        "pg-kept" => {
+            static KEPT: OnceLock<Statement> = OnceLock::new();
+            let client = &mut **work.resource::<Stepped<Postgres>>(object)?.0;
+            let statement = KEPT.get_or_init(|| client.prepare(text).unwrap());
+            client.execute(statement, &[])?;
+        }
+        "pg-copy" => {
+            let mut copy = work
+                .resource::<Stepped<Postgres>>(object)?
+                .0
+                .copy_in(text)?;
+            copy.write_all(b"40001\n")?;
+            copy.finish()?;
+        }
+        "my-ignoring" => drop(work.resource::<Stepped<Mysql>>(object)?.0.query_drop(text)),
         "pg-ask" => {
             let rows =
                 PostgresDriver::query(&mut *work.resource::<Stepped<Postgres>>(object)?.0, text);

@@ -9,6 +9,7 @@ mod preload;
 mod puppet;
 mod python;
 mod transactions;
+mod troubles;
 
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};

@@ -10,10 +10,10 @@ use crate::puppet::{Language, ONE_SHELL, Puppet};
 use crate::python::{add_eval_tp, run};
 
 const ONE_ATTEMPT: &str = "[queue]\nmax_attempts = 1\n";
-const WITH_SHOP: &str = "[transaction]\nresources = ['shop']\n[queue]\nmax_attempts = 1\n";
+pub const WITH_SHOP: &str = "[transaction]\nresources = ['shop']\n[queue]\nmax_attempts = 1\n";
 
 /// Configures the resource `shop`, whose table `sales` refuses a repeat only at the commit.
-fn open_shop(host: &Host) -> Postgres {
+pub fn open_shop(host: &Host) -> Postgres {
     let shop = Postgres::start();
     shop.sql("CREATE TABLE sales (item text UNIQUE DEFERRABLE INITIALLY DEFERRED)");
     let connection = shop.connection();
@@ -29,12 +29,12 @@ fn serve(host: &Host) -> Scheduler {
     host.serve()
 }
 
-fn submit(host: &Host, tp: &str, data: &str) -> RequestId {
+pub fn submit(host: &Host, tp: &str, data: &str) -> RequestId {
     let mut queue = Queue::at(host.socket()).for_user(ALICE.name);
     queue.put(tp, data.as_bytes()).unwrap().id
 }
 
-fn outcome(host: &Host, id: RequestId) -> multitrans_sdk::Result<String> {
+pub fn outcome(host: &Host, id: RequestId) -> multitrans_sdk::Result<String> {
     let mut queue = Queue::at(host.socket()).for_user(ALICE.name);
     Ok(String::from_utf8(queue.wait(id, Some(TEST_TIMEOUT))?).unwrap())
 }
@@ -129,7 +129,7 @@ fn a_psycopg_connection_is_warm_clean_and_useless_outside_its_transaction() {
     assert_eq!(sales(&shop), ["ink"]);
 }
 
-const ACCEPT: &str = "atbgtrn; cmaccp; cmrcv 99";
+pub const ACCEPT: &str = "atbgtrn; cmaccp; cmrcv 99";
 
 fn sell(item: &str) -> String {
     format!("mtenlist shop; sql INSERT INTO sales VALUES ('{item}'); mtput 0 SHIP {item}")

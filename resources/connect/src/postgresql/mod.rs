@@ -9,7 +9,7 @@ use std::error::Error as _;
 use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
 use std::io;
-use std::net::{IpAddr, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr, TcpListener, ToSocketAddrs};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::pin::pin;
@@ -20,8 +20,8 @@ use std::time::Duration;
 use tokio_postgres::config::{SslMode as Negotiated, SslNegotiation};
 use tokio_postgres::{Client, Config, Error, NoTls, SimpleQueryMessage, Socket};
 
-pub use self::stream::Stream;
 use self::stream::{Connector, Encryption};
+pub use self::stream::{Duplex, Filter, Stream};
 use crate::files::{Open, TlsFiles, default_to_own_account};
 use crate::string::USUAL_SOCKET_DIRECTORY;
 use crate::{ConnectionString, Dialect, Endpoint, SslMode, error};
@@ -39,6 +39,7 @@ pub struct Login {
     config: Config,
     tls: Option<Arc<rustls::ClientConfig>>,
     password_file: String,
+    filter: Option<Filter>,
 }
 
 impl Login {
@@ -63,7 +64,14 @@ impl Login {
             password_file: config::read_password_file(&string, home, open),
             config,
             string,
+            filter: None,
         })
+    }
+
+    /// Passes all that is said on a connection through `filter`.
+    pub fn with_filter(mut self, filter: Filter) -> Self {
+        self.filter = Some(filter);
+        self
     }
 
     /// The server's Unix socket, if that is its only address.
@@ -157,9 +165,9 @@ impl Login {
             let addresses = addresses(endpoint).map_err(|error| fail(error.to_string()));
             for address in addresses.unwrap_or_default() {
                 for &encryption in self.encryptions(endpoint) {
-                    let connector = Connector::new(self, encryption);
+                    let mut connector = Connector::new(self, encryption);
                     let progress = connector.progress();
-                    let config = self.config_for(endpoint, address);
+                    let (config, _stand_in) = self.route(endpoint, address, &mut connector)?;
                     let result = attempt(config, connector, question).await;
                     progress.end_login();
                     let failure = match result {
@@ -195,6 +203,36 @@ impl Login {
             (_, SslMode::Prefer) => &[Encryption::IfOffered, Encryption::Off],
             _ => &[Encryption::Required],
         }
+    }
+
+    /// tokio-postgres never hands a Unix socket to a `Connector`. So where a filter needs that, it
+    /// is sent to a listener of our own, and the `Connector` exchanges that connection, still
+    /// unused, for the real one.
+    fn route(
+        &self,
+        endpoint: &Endpoint,
+        address: Option<IpAddr>,
+        connector: &mut Connector,
+    ) -> io::Result<(Config, Option<TcpListener>)> {
+        let direct = self.config_for(endpoint, address);
+        let (Endpoint::Socket(path), Some(_)) = (endpoint, &self.filter) else {
+            return Ok((direct, None));
+        };
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))
+            .map_err(|why| error(format!("the client needs the loopback interface: {why}")))?;
+        let mut config = self.config.clone();
+        config
+            .host("localhost")
+            .hostaddr(Ipv4Addr::LOCALHOST.into());
+        config.port(listener.local_addr()?.port());
+        config
+            .ssl_mode(Negotiated::Require)
+            .ssl_negotiation(SslNegotiation::Direct);
+        if let Some(password) = direct.get_password() {
+            config.password(password);
+        }
+        connector.instead = Some(path.clone());
+        Ok((config, Some(listener)))
     }
 
     fn config_for(&self, endpoint: &Endpoint, address: Option<IpAddr>) -> Config {

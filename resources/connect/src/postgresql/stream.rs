@@ -4,6 +4,7 @@
 //! from ever trying the next one.
 
 use std::io;
+use std::path::PathBuf;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -61,6 +62,9 @@ pub struct Connector {
     timeout: Option<Duration>,
     host: String,
     progress: Arc<Progress>,
+    filter: Option<Filter>,
+    /// The Unix socket to use in place of the connection that tokio-postgres has made.
+    pub instead: Option<PathBuf>,
 }
 
 impl Connector {
@@ -72,6 +76,8 @@ impl Connector {
             timeout: login.timeout(),
             host: String::new(),
             progress: Arc::default(),
+            filter: login.filter.clone(),
+            instead: None,
         }
     }
 
@@ -80,6 +86,10 @@ impl Connector {
     }
 
     async fn negotiate(self, socket: Socket) -> io::Result<Stream> {
+        let socket: Box<dyn Duplex> = match &self.instead {
+            Some(path) => Box::new(tokio::net::UnixStream::connect(path).await?),
+            None => Box::new(socket),
+        };
         let mut socket = Limited {
             socket,
             limit: self.timeout.map(|time| Box::pin(tokio::time::sleep(time))),
@@ -128,11 +138,21 @@ impl TlsConnect<Socket> for Connector {
     type Future = Pin<Box<dyn Future<Output = io::Result<Stream>> + Send>>;
 
     fn connect(self, socket: Socket) -> Self::Future {
-        Box::pin(self.negotiate(socket))
+        Box::pin(async move {
+            let filter = self.filter.clone();
+            let Stream(stream, binding) = self.negotiate(socket).await?;
+            Ok(match filter {
+                Some(filter) => Stream(filter(stream), binding),
+                None => Stream(stream, binding),
+            })
+        })
     }
 }
 
-trait Duplex: AsyncRead + AsyncWrite + Send + Sync + Unpin {}
+/// Wraps each new connection, on the clear side of TLS.
+pub type Filter = Arc<dyn Fn(Box<dyn Duplex>) -> Box<dyn Duplex> + Send + Sync>;
+
+pub trait Duplex: AsyncRead + AsyncWrite + Send + Sync + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Sync + Unpin> Duplex for T {}
 
@@ -157,7 +177,7 @@ impl AsyncRead for Stream {
 
 /// A socket whose reads fail once the login has taken too long.
 struct Limited {
-    socket: Socket,
+    socket: Box<dyn Duplex>,
     limit: Option<Pin<Box<Sleep>>>,
     progress: Arc<Progress>,
 }

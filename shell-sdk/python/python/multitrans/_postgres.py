@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any, NoReturn, Protocol
 
 import psycopg
@@ -14,12 +15,14 @@ class Transaction(Protocol):
     """What a connection needs to know of a `GlobalTransaction`."""
 
     is_open: bool
+    _error: BaseException | None
 
 
 class Connection(psycopg.Connection[Any]):
     """Usable only inside the transaction that it was lent to, which it can't end itself."""
 
     lent_to: Transaction | None = None
+    last_error: psycopg.Error | None = None
 
     def commit(self) -> NoReturn:
         raise StateError("commit the global transaction, not one of its connections")
@@ -33,7 +36,12 @@ class Connection(psycopg.Connection[Any]):
             not self.lent_to.is_open or self.pgconn.transaction_status == pq.TransactionStatus.IDLE
         ):
             raise StateError("the global transaction of this connection has ended")
-        return super().wait(*arguments, **options)
+        try:
+            return super().wait(*arguments, **options)
+        except psycopg.Error as error:
+            if error.sqlstate and not isinstance(error, psycopg.errors.InFailedSqlTransaction):
+                self.last_error = error
+            raise
 
 
 class Driver:
@@ -45,11 +53,33 @@ class Driver:
 
     def connect(self, connection: str) -> None:
         self.disconnect()
-        self._connection = Connection.connect(connection, autocommit=True)
+        # A statement that psycopg has prepared unasked would outlive a change of its table.
+        self._connection = Connection.connect(
+            connection, autocommit=True, prepare_threshold=sys.maxsize
+        )
 
     def disconnect(self) -> None:
         if hasattr(self, "_connection"):
             self._connection.close()
+
+    def announced_pid(self) -> int:
+        return self._connection.info.backend_pid
+
+    def failure(self) -> psycopg.Error | None:
+        """The error that has failed the transaction, unless the TP has recovered from it."""
+        connection = self._connection
+        if connection.pgconn.transaction_status != pq.TransactionStatus.INTRANS:
+            return connection.last_error
+        # `connection.transaction()` rolls back to its savepoint even if nobody handles the error.
+        error = connection.lent_to._error if connection.lent_to else None
+        seen = set()
+        while error is not None and error is not connection.last_error and id(error) not in seen:
+            seen.add(id(error))
+            error = error.__cause__
+        return connection.last_error if error is connection.last_error else None
+
+    def forget_failure(self) -> None:
+        self._connection.last_error = None
 
     def query(self, sql: str) -> list[list[str | None]]:
         encoding = self._connection.info.encoding

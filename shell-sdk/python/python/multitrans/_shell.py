@@ -7,6 +7,7 @@ import select
 import sys
 import time
 from collections.abc import Callable, Iterator
+from traceback import format_exception
 from types import TracebackType
 from typing import TYPE_CHECKING, TypeVar
 
@@ -21,6 +22,15 @@ if TYPE_CHECKING:
     from _typeshed import FileDescriptorLike, ReadableBuffer
 
 _T = TypeVar("_T")
+
+
+def log_exception(error: BaseException) -> None:
+    """The caller can read this part of the log, so a database's details are left out."""
+    text = "".join(format_exception(error)).encode(errors="backslashreplace").decode()
+    if (public := _native.redact(text)) != text:
+        print(public, file=sys.stderr)
+    else:
+        sys.excepthook(type(error), error, error.__traceback__)
 
 
 class Transaction(Conversation):
@@ -82,7 +92,7 @@ class Transaction(Conversation):
             self._closed = True
             return False
         if isinstance(error, Exception):
-            sys.excepthook(type(error), error, traceback)
+            log_exception(error)
         self._finish(error)
         return isinstance(error, Exception)
 
@@ -90,6 +100,8 @@ class Transaction(Conversation):
         self._has_ended = True
         if error is None and self._work and self._work.is_open:
             error = StateError("the TP left its transaction open, so it was backed out")
+        elif error is not None and self._work:
+            self._work._fail(error)
         try:
             self._end(error)
         except (Ended, PartnerError, StateError):

@@ -23,6 +23,8 @@ class GlobalTransaction:
 
     def __init__(self, work: _native.Work) -> None:
         self._work = work
+        self._error: BaseException | None = None
+        """The exception that ends the transaction."""
         self.is_open = True
         self.request_id = work.request_id
         """The durable request that a commit consumes. None in a plain conversation."""
@@ -68,6 +70,11 @@ class GlobalTransaction:
         traceback: TracebackType | None,
     ) -> None:
         if error is not None:
-            self.back_out(describe(error))
+            self._fail(error)
         elif self.is_open:
             self.commit()
+
+    def _fail(self, error: BaseException) -> None:
+        self._error = error
+        self.back_out(describe(error))
+        self._error = None

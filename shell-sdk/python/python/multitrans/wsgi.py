@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 from ._conversation import State
 from ._errors import NotScheduled
-from ._shell import Shell, Transaction
+from ._shell import Shell, Transaction, log_exception
 
 if TYPE_CHECKING:
     from _typeshed import OptExcInfo, WriteableBuffer
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 _INTERFACE = "multitrans/1"
 _SMALL_BODY = 256 << 10
 _NOT_MOUNTED = "this TP takes whole HTTP requests: mount it in the gateway, and use that path"
+_FAILED = "the application raised an exception; see `multitrans logs`"
 
 
 class _Upload(io.RawIOBase):
@@ -83,7 +84,15 @@ class _Response:
         self._send(data)
         self._transaction.flush()
 
-    def send_body(self, body: Iterable[bytes]) -> None:
+    def run(self, application: WSGIApplication, environ: dict[str, Any]) -> None:
+        body = application(environ, self.start)
+        try:
+            self._send_body(body)
+        finally:
+            if hasattr(body, "close"):
+                body.close()
+
+    def _send_body(self, body: Iterable[bytes]) -> None:
         # Without a flush, a short response leaves in one piece, together with its end.
         is_ready = isinstance(body, (list, tuple))
         for data in body:
@@ -145,13 +154,14 @@ def serve(application: WSGIApplication, shell: Shell) -> None:
                 continue
             environ.update(constants)
             response = _Response(transaction, head_only=environ["REQUEST_METHOD"] == "HEAD")
-            body = application(environ, response.start)
             try:
-                response.send_body(body)
-            finally:
-                if hasattr(body, "close"):
-                    body.close()
-            transaction.deallocate()
+                response.run(application, environ)
+            except Exception as error:
+                # Its text may hold anything, and an application expects it to stay on the server.
+                log_exception(error)
+                transaction.abend(_FAILED)
+            else:
+                transaction.deallocate()
 
 
 def main() -> None:

@@ -24,6 +24,7 @@ fn spec(name: &str) -> ResourceSpec {
         kind: ResourceKind::Postgresql,
         connection: String::new(),
         format_id: 1,
+        caller_role: false,
         connect_attempts: 1,
         connect_interval: Duration::ZERO,
     }

@@ -467,7 +467,8 @@ fn the_examples_totals_agree_after_crashes() {
         output.unwrap().succeeds(),
         "killing PostgreSQL",
         "100 placed, 100 booked",
-        "The totals agree"
+        "The totals agree",
+        "there are 101, of which the TP sees 100"
     );
 }
 

@@ -1,5 +1,6 @@
 //! Durable requests and global transactions, with real uids and real databases.
 
+mod callers;
 mod clock;
 mod crashes;
 mod databases;
@@ -10,6 +11,7 @@ mod logins;
 mod requests;
 mod store;
 mod switches;
+mod troubles;
 mod xa;
 
 use std::path::{Path, PathBuf};

@@ -127,7 +127,7 @@ fn votes_and_short_cuts_follow_the_standard() {
     mock.answer("prepare", XaCode::RDONLY);
     mock.run().unwrap();
     assert_eq!(mock.calls(), "start end prepare");
-    for code in [XaCode::RBDEADLOCK, XaCode::RMERR, XaCode::NOTA, XaCode(42)] {
+    for code in [XaCode::RBINTEGRITY, XaCode::RMERR, XaCode::NOTA, XaCode(42)] {
         mock.answer("prepare", code);
         assert_mentions!(mock.run().unwrap_err(), "is dead", code);
         assert_eq!(mock.calls(), "start end prepare rollback");
@@ -269,5 +269,29 @@ fn a_heuristic_answer_is_recorded_before_it_is_forgotten() {
                 .unwrap();
         }
         await_settled(&host, &[]);
+    }
+}
+
+#[test]
+#[cfg_attr(not(root), ignore = "needs root")]
+fn a_librarys_deadlock_costs_no_attempt() {
+    let host = Host::create();
+    let (mock, _scheduler) = mock(&host);
+    for (call, code, script) in [
+        ("prepare", XaCode::RBDEADLOCK, "xa mock"),
+        ("end", XaCode::RBTRANSIENT, "xa mock"),
+        ("end", XaCode::RBDEADLOCK, "xa mock\nfail"),
+        ("rollback", XaCode::RBTRANSIENT, "xa mock\nfail"),
+    ] {
+        mock.answer(call, code);
+        mock.calls();
+        let id = put(&host, "T", script);
+        let mut starts = 0;
+        wait_until("a second try", || {
+            starts += mock.calls().matches("start").count();
+            starts > 1
+        });
+        mock.answer(call, XaCode::OK);
+        assert_eq!(reply(&host, id).is_ok(), script == "xa mock");
     }
 }

@@ -55,9 +55,11 @@ def checksum():
 @app.get("/lines")
 def lines():
     def generate():
+        if fails_at_once:
+            raise RuntimeError("the password is hunter2")
         yield from (f"{number}\n" for number in range(3))
         if fails:
             raise RuntimeError("in the middle")
 
-    fails = "fail" in request.args
+    fails, fails_at_once = "fail" in request.args, "raise" in request.args
     return generate()

@@ -147,6 +147,13 @@ fn flask_serves_each_request_as_its_user_with_any_method_and_body() {
     assert_eq!(ask(BOB, "", "/lines").ok(), "0\n1\n2\n");
     let broken = curl(&host, &login(BOB, &format!("--fail {SITE}/lines?fail"))).output();
     assert!(!broken.unwrap().status.success());
+    let failed = ask(BOB, "", "/lines?raise");
+    assert!(failed.status == 502 && !format!("{}{}", failed.head, failed.body).contains("hunter2"));
+    wait_until("the log", || {
+        host.run(None, &["logs", "FILES"])
+            .succeeds()
+            .contains("hunter2")
+    });
     // One warm process has served all of it.
     assert_mentions!(ask(BOB, "", "/who/a").ok(), "\"served\":6,");
 }

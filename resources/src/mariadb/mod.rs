@@ -1,21 +1,22 @@
 //! MariaDB and MySQL, through the `mysql` crate.
 
+mod error;
+
 use std::collections::HashMap;
 use std::ops::{Deref, DerefMut};
 use std::time::{Duration, Instant};
 
 use multitrans_resource_manager::{
-    Fault, FaultKind, ResourceKind, ResourceManager, ResourceSpec, Vote, Xid,
+    Fault, FaultKind, ResourceKind, ResourceManager, ResourceSpec, Vote, Xid, no_role,
 };
 use mysql::prelude::Queryable;
-use mysql::{ChangeUserOpts, Conn};
+use mysql::{ChangeUserOpts, Conn, Row};
 
-const XAER_NOTA: u16 = 1397;
-const XA_RBROLLBACK: u16 = 1402;
-/// Disk full, too many connections, shutdown in progress, and a killed connection.
-const OUTAGES: [u16; 4] = [1021, 1040, 1053, 1927];
-/// Wrong state (after a lost deadlock), and the `XA_RB*` answers.
-const REFUSALS: [u16; 5] = [1213, 1399, XA_RBROLLBACK, 1613, 1614];
+use self::error::{READ_ONLY_TRANSACTION, XA_RBROLLBACK, describe};
+
+/// Counts the kinds of write that the session has made since it was last reset.
+const WRITES: &str = "SHOW SESSION STATUS WHERE Variable_name IN \
+    ('Handler_write', 'Handler_update', 'Handler_delete') AND Value <> '0'";
 /// How long MariaDB gets to hand a branch over, after it has freed the locks of the session that
 /// prepared it. A commit in between can be answered with OK, and yet not happen.
 const HANDOVER: Duration = Duration::from_millis(250);
@@ -27,6 +28,12 @@ const HANDOVER: Duration = Duration::from_millis(250);
 pub struct Mysql {
     connection: Option<Conn>,
     used: bool,
+    user: Option<String>,
+    has_caller_role: bool,
+    /// Whether the open branch is the TP's, so that we have not yet begun to end it.
+    is_working: bool,
+    /// The branch that has voted read-only, until it is released.
+    read_only_branch: Option<Xid>,
     /// After a crash, MariaDB with a binary log lists a one-phase commit as prepared again, and
     /// recovery would undo it.
     must_prepare: bool,
@@ -73,9 +80,69 @@ impl Mysql {
             None => {}
         }
         self.xa(verb, xid, "").map_err(|fault| match fault.kind {
-            FaultKind::Refused => FaultKind::Other.because(fault.message),
+            FaultKind::Refused | FaultKind::Conflict => FaultKind::Other.because(fault.message),
             _ => fault,
         })
+    }
+
+    fn set_role(&mut self) -> Result<(), Fault> {
+        let user = self.user.clone().unwrap_or_default();
+        let connection = self.connection()?;
+        let role = connection
+            .query_drop(format!("SET ROLE `{}`", user.replace('`', "``")))
+            .and_then(|()| connection.query_first("SELECT current_role()"));
+        let role: Option<String> =
+            role.map(Option::flatten)
+                .map_err(|error| match describe(error) {
+                    outage if outage.kind == FaultKind::Unreachable => outage,
+                    fault => no_role(&user, &fault.message),
+                })?;
+        // MariaDB takes NONE for no role. MySQL adds quotes and a host.
+        match role.is_some_and(|role| role == user || role == format!("`{user}`@`%`")) {
+            true => Ok(()),
+            false => Err(no_role(&user, "no role can have that name")),
+        }
+    }
+
+    /// The error of the TP's last statement, which the server remembers. A statement that follows,
+    /// such as a rollback to a savepoint, shows that the TP has dealt with it.
+    fn failure(&mut self) -> Result<Option<Fault>, Fault> {
+        let connection = self.connection()?;
+        let mut ask = || {
+            connection.query_drop("GET DIAGNOSTICS @multitrans_rows = ROW_COUNT")?;
+            let errors: Vec<(String, u16, String)> = connection.query("SHOW ERRORS")?;
+            if errors.is_empty() || connection.query_first("SELECT @multitrans_rows")? != Some(-1) {
+                return Ok(None);
+            }
+            for (_, code, message) in errors {
+                let kind = error::kind(code, &message);
+                if matches!(kind, FaultKind::Conflict | FaultKind::Unreachable) {
+                    return Ok(Some(kind.because(message)));
+                }
+                if code == READ_ONLY_TRANSACTION {
+                    let default = "SHOW GLOBAL VARIABLES WHERE Variable_name IN \
+                        ('tx_read_only', 'transaction_read_only') AND Value = 'ON'";
+                    let is_servers = connection.query_first::<Row, _>(default)?.is_some();
+                    return Ok(is_servers.then(|| FaultKind::Unreachable.because(message)));
+                }
+            }
+            Ok(None)
+        };
+        ask().map_err(describe)
+    }
+
+    /// Ends the TP's work, and returns whether it has written. Until that has succeeded, it is
+    /// `abort` that finds out whose fault a failure is.
+    fn end_work(&mut self, xid: &Xid, must_know_writes: bool) -> Result<bool, Fault> {
+        let mut end = || {
+            let connection = self.connection()?;
+            let has_written = !must_know_writes
+                || (connection.query_first::<Row, _>(WRITES).map_err(describe)?).is_some();
+            self.xa("END", xid, "").map(|()| has_written)
+        };
+        let has_written = end().map_err(|fault| FaultKind::Refused.because(fault.message))?;
+        self.is_working = false;
+        Ok(has_written)
     }
 }
 
@@ -88,17 +155,15 @@ fn lock_of(xid: &Xid) -> String {
     format!("sha2(X'{}', 256)", hex(xid.to_string().as_bytes()))
 }
 
-fn describe(error: mysql::Error) -> Fault {
-    let mysql::Error::MySqlError(error) = error else {
-        return FaultKind::Unreachable.because(error.to_string());
-    };
-    let kind = match error.code {
-        XAER_NOTA => FaultKind::UnknownBranch,
-        code if OUTAGES.contains(&code) => FaultKind::Unreachable,
-        code if REFUSALS.contains(&code) => FaultKind::Refused,
-        _ => FaultKind::Other,
-    };
-    kind.because(error.message)
+/// SQL for `text`, whatever the session's `sql_mode`. A plain name stays legible in the server's logs.
+fn literal(text: &str) -> String {
+    match text
+        .bytes()
+        .all(|byte| byte.is_ascii_alphanumeric() || b"._-@".contains(&byte))
+    {
+        true => format!("'{text}'"),
+        false => format!("_utf8mb4 X'{}'", hex(text.as_bytes())),
+    }
 }
 
 /// Why a server can lose prepared branches, if it can.
@@ -156,12 +221,17 @@ impl ResourceManager for Mysql {
             return Err(FaultKind::Unreachable.because(durability_problem));
         }
         self.connection = Some(connection);
+        self.has_caller_role = resource.caller_role;
         self.must_prepare = binary_log && version.contains("MariaDB");
         Ok(format!("{directory} on {host}"))
     }
 
     fn disconnect(&mut self) {
         (self.connection, self.used) = (None, false);
+    }
+
+    fn act_for(&mut self, user: Option<&str>) {
+        self.user = user.map(str::to_owned);
     }
 
     /// A reset would lose a prepared branch. None is here, since a session that may hold one is closed.
@@ -175,17 +245,41 @@ impl ResourceManager for Mysql {
         // The server then frees the locks of a TP that stalls.
         let seconds = timeout.as_secs().clamp(1, 31_535_999) + 1;
         let limit = format!(
-            "SET SESSION wait_timeout = {seconds}, @multitrans_lock = get_lock({}, 0)",
-            lock_of(xid)
+            "SET SESSION wait_timeout = {seconds}, @multitrans_lock = get_lock({}, 0), @multitrans_user = {}",
+            lock_of(xid),
+            literal(self.user.as_deref().unwrap_or_default())
         );
         self.connection()?.query_drop(limit).map_err(describe)?;
-        self.xa("START", xid, "")
+        if self.has_caller_role {
+            self.set_role()?;
+        }
+        // Only a missing role is a refusal.
+        (self.xa("START", xid, "")).map_err(|fault| FaultKind::Other.because(fault.message))?;
+        self.is_working = true;
+        Ok(())
     }
 
     fn prepare(&mut self, xid: &Xid) -> Result<Vote, Fault> {
-        self.xa("END", xid, "")?;
+        if !self.end_work(xid, true)? {
+            self.read_only_branch = Some(xid.clone());
+            return Ok(Vote::ReadOnly);
+        }
         self.xa("PREPARE", xid, "")?;
         Ok(Vote::Prepared { receipt: None })
+    }
+
+    /// A read-only branch keeps its locks until now.
+    fn release(&mut self, committed: bool) {
+        let (verb, option) = if committed {
+            ("COMMIT", "ONE PHASE")
+        } else {
+            ("ROLLBACK", "")
+        };
+        if let Some(xid) = self.read_only_branch.take()
+            && self.xa(verb, &xid, option).is_err()
+        {
+            self.disconnect();
+        }
     }
 
     fn can_commit_in_one_phase(&self) -> bool {
@@ -193,14 +287,28 @@ impl ResourceManager for Mysql {
     }
 
     fn commit_one_phase(&mut self, xid: &Xid) -> Result<(), Fault> {
-        self.xa("END", xid, "")?;
+        self.end_work(xid, false)?;
         self.xa("COMMIT", xid, "ONE PHASE")
     }
 
     fn abort(&mut self, xid: &Xid) -> Result<(), Fault> {
-        // XA END fails if the branch has been ended already, or has lost a deadlock.
-        let _ = self.xa("END", xid, "");
-        self.end_prepared("ROLLBACK", xid)
+        if !std::mem::take(&mut self.is_working) {
+            return self.end_prepared("ROLLBACK", xid);
+        }
+        let failure = self.failure().ok().flatten();
+        // XA END fails if the branch has lost a deadlock.
+        let ended = self.xa("END", xid, "").err();
+        let lost = self.end_prepared("ROLLBACK", xid).err().map(|fault| {
+            self.disconnect();
+            // The request may have done this itself. If the server is really gone, the repeat
+            // finds that out when it connects.
+            match fault.kind {
+                FaultKind::Unreachable => FaultKind::Conflict.because(fault.message),
+                _ => fault,
+            }
+        });
+        let deadlock = ended.filter(|fault| fault.kind == FaultKind::Conflict);
+        failure.or(deadlock).or(lost).map_or(Ok(()), Err)
     }
 
     fn commit(&mut self, xid: &Xid) -> Result<(), Fault> {
