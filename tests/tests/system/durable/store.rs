@@ -62,6 +62,14 @@ fn about_to_decide(host: &Host, entry: &str) -> (Pause, RequestId) {
     (pause, id)
 }
 
+fn serve_with_faulty_sync(host: &Host) -> Scheduler {
+    let mut command = host.serve_command();
+    command
+        .env("LD_PRELOAD", host.compile("faulty_sync", &[]))
+        .env("FAULTS", host.path("shared"));
+    Scheduler::start(&mut command, &host.socket(), &host.path("scheduler.log"))
+}
+
 #[test]
 #[cfg_attr(not(root), ignore = "needs root")]
 fn nothing_is_acknowledged_or_ended_without_a_sync() {
@@ -69,11 +77,7 @@ fn nothing_is_acknowledged_or_ended_without_a_sync() {
     let database = with_ledger(Postgres::start());
     host.configure(&resource("db", &database));
     teller(&host, "T", &["db"], 1, "");
-    let mut command = host.serve_command();
-    command
-        .env("LD_PRELOAD", host.compile("faulty_sync", &[]))
-        .env("FAULTS", host.path("shared"));
-    let scheduler = Scheduler::start(&mut command, &host.socket(), &host.path("scheduler.log"));
+    let scheduler = serve_with_faulty_sync(&host);
 
     let (pause, id) = about_to_decide(&host, "failed sync");
     let fault = host.write("shared/fail", "");
@@ -100,6 +104,35 @@ fn nothing_is_acknowledged_or_ended_without_a_sync() {
     assert_eq!(reply(&host, id).unwrap(), "done");
     await_settled(&host, &[&database]);
     assert_eq!(ledger(&database), ["failed sync", "unheard"]);
+}
+
+#[test]
+#[cfg_attr(not(root), ignore = "needs root")]
+fn what_is_acknowledged_after_a_failed_sync_outlasts_a_power_cut() {
+    let host = Host::create();
+    host.script_profile("HELD", "cat", "[queue]\nconsumers = ['gateway']");
+    let scheduler = serve_with_faulty_sync(&host);
+    let before = put(&host, "HELD", "before");
+
+    let fault = host.write("shared/fail", "");
+    let unknown = queue_of(&host, ALICE).put("HELD", &[b'x'; 20_000]);
+    assert_eq!(unknown.unwrap_err().kind(), ErrorKind::OutcomeUnknown);
+    fs::remove_file(fault).unwrap();
+    let after = wait_for("the store to open again", || {
+        queue_of(&host, ALICE).put("HELD", b"after").ok()
+    });
+
+    let store = scheduler.store();
+    scheduler.kill();
+    wait_until("the store to die", || !is_running(store));
+    for file in ["store.db", "store.db-wal"] {
+        let on_disk = fs::read(host.path(&format!("shared/{file}.disk"))).unwrap();
+        fs::write(host.path(&format!("state/queue/{file}")), on_disk).unwrap();
+    }
+    let _scheduler = host.serve();
+    for id in [before, after.id] {
+        assert_eq!(info(&host, id).state, RequestState::Waiting);
+    }
 }
 
 #[test]
