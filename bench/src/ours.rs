@@ -141,17 +141,31 @@ impl Service for Scheduler {
         self.method.clone()
     }
 
-    /// Each user must have been billed for exactly the calls that they made.
     fn audit(&self, calls: &Calls) -> Result<()> {
-        ensure!(
-            wait_until(|| Ok(self.billed()? == *calls))?,
-            "users made {calls:?} calls, but usage has {:?}",
-            self.billed()?
-        );
-        Ok(())
+        audit_bills(std::slice::from_ref(self), calls)
     }
 
     fn log_tail(&self) -> String {
         self.server.log_tail()
     }
+}
+
+/// Each user must have been billed, by all of `schedulers` together, for exactly the calls that
+/// they made.
+pub fn audit_bills(schedulers: &[Scheduler], calls: &Calls) -> Result<()> {
+    let billed = || {
+        let mut total = Calls::new();
+        for scheduler in schedulers {
+            for (user, count) in scheduler.billed()? {
+                *total.entry(user).or_default() += count;
+            }
+        }
+        anyhow::Ok(total)
+    };
+    ensure!(
+        wait_until(|| Ok(billed()? == *calls))?,
+        "users made {calls:?} calls, but usage has {:?}",
+        billed()?
+    );
+    Ok(())
 }

@@ -86,6 +86,7 @@ pub mod internal {
     pub use crate::diversion::{has_registered_test, is_diverted, register_test, unregister_test};
     pub use crate::loopback::loopback;
     pub use crate::shell::ShellExt;
+    pub use crate::spin::spin;
     #[cfg(feature = "transactions")]
     pub use crate::syncpoint::raw::RawSyncpoint;
     pub use crate::withheld::redact;

@@ -13,7 +13,7 @@ use super::Row;
 use crate::caller::{CallMethod, DEFAULT_SIZE};
 use crate::compare::{Bound, Finding, compare};
 use crate::load::{Calls, Load, Service};
-use crate::ours::{Scheduler, TP, echo, work_profile};
+use crate::ours::{Scheduler, TP, audit_bills, echo, work_profile};
 use crate::peers::{Beanstalkd, Pgbench, Postgres};
 use crate::resources::{cores, memory};
 use crate::testbed::{self, Account, Testbed};
@@ -27,7 +27,7 @@ pub const ONE_CALLER: Row = Row {
 pub const SIXTEEN_CALLERS: Row = Row {
     name: "durable",
     case: "Durable request, 16 callers",
-    run: |testbed| against_beanstalkd(testbed, &Load::new(testbed, 16, 4)?, 2.0),
+    run: |testbed| against_beanstalkd(testbed, &Load::new(testbed, 16, 4)?, 3.0),
 };
 
 pub const DATABASE: Row = Row {
@@ -40,6 +40,12 @@ pub const SHARED: Row = Row {
     name: "durable-shared",
     case: "Durable request, 16 callers, with the store in PostgreSQL",
     run: on_shared_store,
+};
+
+pub const THREE_HOSTS: Row = Row {
+    name: "durable-three",
+    case: "Durable request, 16 callers, on three schedulers that share a store",
+    run: on_three_schedulers,
 };
 
 pub const BACKLOG: Row = Row {
@@ -85,21 +91,24 @@ impl Service for WithDatabase<'_> {
     }
 
     fn audit(&self, calls: &Calls) -> Result<()> {
-        let (row, made) = (
-            self.1.client()?.query_one(self.2, &[])?,
-            calls.values().sum::<u64>() as i64,
-        );
-        let rows: [i64; 2] = [row.get(0), row.get(1)];
-        ensure!(
-            rows == [made; 2],
-            "{made} requests left {rows:?} rows and distinct rows"
-        );
+        audit_rows(self.1, self.2, calls)?;
         self.0.audit(calls)
     }
 
     fn log_tail(&self) -> String {
         self.0.log_tail()
     }
+}
+
+fn audit_rows(postgres: &Postgres, query: &str, calls: &Calls) -> Result<()> {
+    let row = postgres.client()?.query_one(query, &[])?;
+    let made = calls.values().sum::<u64>() as i64;
+    let rows: [i64; 2] = [row.get(0), row.get(1)];
+    ensure!(
+        rows == [made; 2],
+        "{made} requests left {rows:?} rows and distinct rows"
+    );
+    Ok(())
 }
 
 fn into_postgres(testbed: &Testbed) -> Result<Finding> {
@@ -123,19 +132,69 @@ fn into_postgres(testbed: &Testbed) -> Result<Finding> {
     Ok(compare(testbed, load.on(testbed, &ours), peer)?.at_least(0.5))
 }
 
+/// Schedulers that share a store of their own. The callers are dealt out among them.
+struct Sharing(Vec<Scheduler>, Postgres);
+
+impl Sharing {
+    fn start(testbed: &Testbed, schedulers: usize) -> Result<Self> {
+        let postgres = Postgres::start(testbed)?;
+        let settings = format!("[queue]\nstore = {:?}\n", postgres.connection);
+        let profiles = [echo(testbed, TP, "multi-trans")];
+        let start = |_| Scheduler::start(testbed, &settings, &profiles).map(through_queue);
+        Ok(Self(
+            (0..schedulers).map(start).collect::<Result<_>>()?,
+            postgres,
+        ))
+    }
+}
+
+impl Service for Sharing {
+    fn name(&self) -> String {
+        match self.0.len() {
+            1 => "one scheduler".into(),
+            count => format!("{count} schedulers"),
+        }
+    }
+
+    fn pids(&self) -> Vec<u32> {
+        let schedulers = self.0.iter().flat_map(Scheduler::pids);
+        schedulers.chain([self.1.pid()]).collect()
+    }
+
+    fn method(&self, caller: usize, user: &Account) -> CallMethod {
+        self.0[caller % self.0.len()].method(caller, user)
+    }
+
+    fn audit(&self, calls: &Calls) -> Result<()> {
+        let replies = "SELECT count(*), count(DISTINCT reply) FROM multitrans.requests";
+        audit_rows(&self.1, replies, calls)?;
+        audit_bills(&self.0, calls)
+    }
+
+    fn log_tail(&self) -> String {
+        self.0.iter().map(Scheduler::log_tail).collect()
+    }
+}
+
 fn on_shared_store(testbed: &Testbed) -> Result<Finding> {
-    let (load, postgres) = (Load::new(testbed, 16, 4)?, Postgres::start(testbed)?);
-    let settings = format!("[queue]\nstore = {:?}\n", postgres.connection);
-    let shared = Scheduler::start(testbed, &settings, &[echo(testbed, TP, "multi-trans")])?;
-    let replies = "SELECT count(*), count(DISTINCT reply) FROM multitrans.requests";
-    let shared = WithDatabase(through_queue(shared), &postgres, replies);
+    let (load, shared) = (Load::new(testbed, 16, 4)?, Sharing::start(testbed, 1)?);
     let embedded = through_queue(Scheduler::echo(testbed)?).named("the embedded store");
     Ok(compare(
         testbed,
         load.on(testbed, &shared),
         load.on(testbed, &embedded),
     )?
-    .without_target())
+    .at_least(0.5))
+}
+
+fn on_three_schedulers(testbed: &Testbed) -> Result<Finding> {
+    let with_callers = |callers| {
+        let load = Load::new(testbed, callers, 4)?;
+        let (three, one) = (Sharing::start(testbed, 3)?, Sharing::start(testbed, 1)?);
+        compare(testbed, load.on(testbed, &three), load.on(testbed, &one))
+    };
+    let with_many = with_callers(96)?.ratio.median;
+    Ok((with_callers(16)?.at_least(1.0)).and("The same with 96 callers", with_many, "x", None))
 }
 
 fn beside_backlog(testbed: &Testbed) -> Result<Finding> {

@@ -76,6 +76,7 @@ pub const ALL: &[Row] = &[
     durable::SIXTEEN_CALLERS,
     durable::DATABASE,
     durable::SHARED,
+    durable::THREE_HOSTS,
     durable::BACKLOG,
 ];
 

@@ -3,7 +3,10 @@
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use multitrans_protocol::constants::LONG_SPIN;
 use multitrans_protocol::{Error, ErrorKind};
+use multitrans_sdk::internal::spin;
+use tokio::runtime::Runtime;
 use tokio::sync::{mpsc, oneshot};
 
 use crate::catalog::{QueueCatalog, millis};
@@ -186,9 +189,17 @@ impl GroupCommit {
     }
 
     /// Waits for a call, or until the engine has something to do of its own accord.
-    pub async fn next_call(&mut self) -> Call {
-        // Sessions first get to answer the last group, and to bring their calls for this one.
-        tokio::task::yield_now().await;
+    pub fn next_call(&mut self, runtime: &Runtime) -> Call {
+        // Sessions first get to answer the last group, and to bring their calls for this one. A
+        // lone caller or a quick TP is back sooner than this thread would wake from a sleep.
+        spin(LONG_SPIN, || {
+            poll_sessions(runtime);
+            !self.calls.is_empty()
+        });
+        runtime.block_on(self.await_call())
+    }
+
+    async fn await_call(&mut self) -> Call {
         let call = match self.next_alarm() {
             Some(alarm) => tokio::time::timeout_at(alarm.into(), self.calls.recv())
                 .await
@@ -207,8 +218,7 @@ impl GroupCommit {
     }
 
     /// Runs `first` and the calls that wait behind it, and commits them. It blocks on the store.
-    /// `poll` lets the sessions read what has arrived meanwhile.
-    pub fn run(&mut self, first: Call, poll: impl Fn()) -> Vec<Effect> {
+    pub fn run(&mut self, first: Call, runtime: &Runtime, carry_out: impl Fn(Effect)) {
         let start = Instant::now();
         first(self);
         for _ in 1..MAX_GROUP_CALLS {
@@ -218,7 +228,7 @@ impl GroupCommit {
                     self.calls
                         .try_recv()
                         .or_else(|_| {
-                            poll();
+                            poll_sessions(runtime);
                             self.calls.try_recv()
                         })
                         .ok()
@@ -233,8 +243,9 @@ impl GroupCommit {
             self.stop(&error);
             Vec::new()
         });
+        // Deliveries start first, since a caller that is told of its put goes on to wait for one.
+        effects.into_iter().for_each(carry_out);
         self.unsynced.drain(..).for_each(|result| result(Ok(())));
-        effects
     }
 
     fn commit(&mut self) -> StoreResult<Vec<Effect>> {
@@ -323,4 +334,13 @@ impl GroupCommit {
         (self.running, self.stopped) = (None, Some((reason, retry)));
         unknown
     }
+}
+
+/// Lets the sessions read what has arrived. At the first yield tokio asks which sockets are ready,
+/// and at the second it runs their sessions.
+fn poll_sessions(runtime: &Runtime) {
+    runtime.block_on(async {
+        tokio::task::yield_now().await;
+        tokio::task::yield_now().await;
+    });
 }

@@ -174,13 +174,13 @@ impl Service {
 fn run(runtime: &Runtime, mut group: GroupCommit, shared: &Arc<Shared>, shared_store: bool) -> ! {
     let mut last_ping = Instant::now();
     loop {
-        let first = runtime.block_on(group.next_call());
+        let first = group.next_call(runtime);
         // A host whose scheduler has stalled must fall silent, so that the others take its work.
         if shared_store && last_ping.elapsed() > PING_INTERVAL {
             shared.scheduler.confirm_alive_blocking();
             last_ping = Instant::now();
         }
-        for effect in group.run(first, || runtime.block_on(poll_sessions())) {
+        group.run(first, runtime, |effect| {
             let shared = shared.clone();
             match effect {
                 Effect::Deliver(job) => drop(runtime.spawn(delivery::deliver(shared, job))),
@@ -189,12 +189,6 @@ fn run(runtime: &Runtime, mut group: GroupCommit, shared: &Arc<Shared>, shared_s
                 }
                 Effect::Wake(waiter, ended) => waiter(ended),
             }
-        }
+        });
     }
-}
-
-/// At the first yield tokio asks which sockets are ready, and at the second it runs their sessions.
-async fn poll_sessions() {
-    tokio::task::yield_now().await;
-    tokio::task::yield_now().await;
 }

@@ -69,9 +69,11 @@ impl SqliteStore {
             removed: false,
         };
         store.verify()?;
-        store
-            .connection
-            .execute_batch("PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 67108864")?;
+        // A commit writes a few whole pages, so small ones sync sooner. An older store keeps its size.
+        store.connection.execute_batch(
+            "PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 67108864; \
+             PRAGMA page_size = 2048; PRAGMA wal_autocheckpoint = 2000",
+        )?;
         // After a failed sync the log may show what the disk lacks. This writes it all again.
         if store.value::<bool>("PRAGMA wal_checkpoint(TRUNCATE)")? {
             return Err(StoreError::Failed("another program is reading it".into()));

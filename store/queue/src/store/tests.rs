@@ -12,7 +12,7 @@ use super::postgres::PostgresStore;
 use super::sqlite::SqliteStore;
 use super::*;
 
-fn record(id: RequestId, uid: u32, due_ms: u64) -> Record {
+pub(super) fn record(id: RequestId, uid: u32, due_ms: u64) -> Record {
     let info = RequestInfo {
         id,
         tp: "T".into(),

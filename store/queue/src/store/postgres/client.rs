@@ -7,17 +7,16 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
-use bytes::Bytes;
 use tokio::runtime::Runtime;
 use tokio_postgres::types::ToSql;
-use tokio_postgres::{CopyInSink, Error, Row, Statement};
+use tokio_postgres::{Error, Row, Statement};
 
 use super::login::{Login, TIMEOUT};
 use crate::store::StoreResult;
 
 pub type Values<'a> = &'a [&'a (dyn ToSql + Sync)];
 
-type Sent = Pin<Box<dyn Future<Output = Result<u64, Error>> + Send>>;
+type Sent = Pin<Box<dyn Future<Output = Result<(), Error>> + Send>>;
 
 pub struct Client {
     client: Arc<tokio_postgres::Client>,
@@ -45,7 +44,7 @@ impl Client {
              SET statement_timeout = 0; SET lock_timeout = 0; \
              SET idle_in_transaction_session_timeout = {timeout}; SET tcp_user_timeout = {timeout}; \
              SET tcp_keepalives_idle = 1; SET tcp_keepalives_interval = 1; \
-             SET enable_seqscan = off; SET enable_bitmapscan = off; SET jit = off; \
+             SET enable_seqscan = off; SET enable_bitmapscan = off; SET jit = off; SET plan_cache_mode = force_generic_plan; \
              SELECT set_config('synchronous_commit', 'on', false) \
              WHERE current_setting('synchronous_commit') IN ('off', 'local')"
         ))?;
@@ -59,19 +58,19 @@ impl Client {
         statement: impl FnOnce(Arc<tokio_postgres::Client>) -> F,
     ) -> Result<(), Error>
     where
-        F: Future<Output = Result<u64, Error>> + Send + 'static,
+        F: Future<Output = Result<(), Error>> + Send + 'static,
     {
         let mut sent: Sent = Box::pin(statement(self.client.clone()));
         // The first poll gives it its place in the connection's order.
         match sent.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
-            Poll::Ready(result) => return result.map(drop),
+            Poll::Ready(result) => return result,
             Poll::Pending => self.pipeline.borrow_mut().push(sent),
         }
         Ok(())
     }
 
     /// Drives the connection until `call`, and all statements before it, have ended.
-    pub fn wait<T>(&self, call: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+    fn wait<T>(&self, call: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
         let earlier = async {
             for sent in self.pipeline.take() {
                 sent.await?;
@@ -80,6 +79,11 @@ impl Client {
         };
         let (earlier, result) = self.runtime.block_on(async { tokio::join!(earlier, call) });
         earlier.and(result)
+    }
+
+    /// Waits for all that has been sent.
+    pub fn finish(&self) -> Result<(), Error> {
+        self.wait(async { Ok(()) })
     }
 
     pub fn batch_execute(&self, sql: &str) -> Result<(), Error> {
@@ -92,9 +96,5 @@ impl Client {
 
     pub fn query(&self, statement: &Statement, values: Values<'_>) -> Result<Vec<Row>, Error> {
         self.wait(self.client.query(statement, values))
-    }
-
-    pub fn copy_in(&self, sql: &str) -> Result<CopyInSink<Bytes>, Error> {
-        self.wait(self.client.copy_in(sql))
     }
 }

@@ -1,12 +1,8 @@
 //! Imports an embedded store, in one transaction.
 
-use std::pin::pin;
-
 use multitrans_queue_protocol::Filter;
-use tokio_postgres::binary_copy::BinaryCopyInWriter;
 
 use super::PostgresStore;
-use super::rows::columns;
 use crate::coordinator::is_history;
 use crate::store::{ChangeEvent, Store, StoreError, StoreResult};
 
@@ -60,14 +56,7 @@ impl PostgresStore {
     }
 
     fn copy_requests(&mut self, source: &mut dyn Store, id_offset: u64) -> StoreResult<u64> {
-        let statement = self.client.prepare("SELECT * FROM requests")?;
-        let types: Vec<_> = statement
-            .columns()
-            .iter()
-            .map(|column| column.type_().clone())
-            .collect();
-        let sink = self.client.copy_in("COPY requests FROM STDIN BINARY")?;
-        let mut copy = pin!(BinaryCopyInWriter::new(sink, &types));
+        let mut count = 0;
         let mut position = Some(0);
         while let Some(after) = position {
             let page;
@@ -75,10 +64,11 @@ impl PostgresStore {
             for info in page {
                 if let Some(mut record) = source.read(info.id)? {
                     record.info.id += id_offset;
-                    self.client.wait(copy.as_mut().write_raw(columns(record)))?;
+                    self.add_to_batch(record)?;
+                    count += 1;
                 }
             }
         }
-        Ok(self.client.wait(copy.finish())?)
+        Ok(count)
     }
 }

@@ -1,6 +1,8 @@
 //! The shared store, in PostgreSQL. The database alone orders the hosts and decides which are
 //! alive.
 
+mod batch;
+mod cache;
 mod client;
 mod import;
 mod login;
@@ -10,11 +12,14 @@ mod sharing;
 use std::collections::HashMap;
 use std::error::Error;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Instant;
 
 use multitrans_queue_protocol::RequestId;
 use tokio_postgres::{Row, Statement};
 
+use self::batch::{Batch, Value};
+use self::cache::Cache;
 use self::client::{Client, Values};
 pub use self::import::Imported;
 pub use self::login::Login;
@@ -40,6 +45,13 @@ pub struct PostgresStore {
     outgoing: Vec<ChangeEvent>,
     /// The holds that the open transaction has made or ended.
     holds: HashMap<RequestId, Option<Hold>>,
+    batch: Batch,
+    cache: Cache,
+    /// The requests that the open transaction has written or removed.
+    changed: Vec<RequestId>,
+    /// The uid and the footprint of each request that [`Store::ended`](super::Store::ended) has
+    /// just listed, so that removing it takes no query.
+    expiring: HashMap<RequestId, (u32, u64)>,
     files: Files,
 }
 
@@ -68,6 +80,10 @@ impl PostgresStore {
             clock_ms: 0,
             outgoing: Vec::new(),
             holds: HashMap::new(),
+            batch: Batch::default(),
+            cache: Cache::default(),
+            changed: Vec::new(),
+            expiring: HashMap::new(),
             files,
         };
         let has_migrated = store.make_or_verify()?;
@@ -163,8 +179,18 @@ impl PostgresStore {
     }
 
     fn rows(&mut self, sql: &'static str, values: Values<'_>) -> StoreResult<Vec<Row>> {
+        self.send_batch()?;
         let statement = self.statement(sql)?;
         Ok(self.client.query(&statement, values)?)
+    }
+
+    /// Sends a change without waiting. If it fails, so does the next query or the commit.
+    fn send(&mut self, sql: &'static str, values: Vec<Value>) -> StoreResult<()> {
+        let statement = self.statement(sql)?;
+        let execute = async move |client: Arc<tokio_postgres::Client>| {
+            client.execute_raw(&statement, values).await.map(drop)
+        };
+        Ok(self.client.pipeline(execute)?)
     }
 
     fn statement(&mut self, sql: &'static str) -> StoreResult<Statement> {

@@ -2,10 +2,9 @@
 
 use multitrans_queue_protocol::{Contents, Filter, Owner, RequestId, RequestInfo, RequestState};
 use tokio_postgres::Row;
-use tokio_postgres::types::ToSql;
 
+use super::PostgresStore;
 use super::sharing::decode;
-use super::{PostgresStore, Values};
 use crate::catalog::millis;
 use crate::store::{
     COUNTS, ChangeEvent, Count, Inventory, PAGE_ROWS, Position, Record, Sharing, Snapshot, Store,
@@ -80,35 +79,33 @@ impl Store for PostgresStore {
     }
 
     fn write(&mut self, record: &Record) -> StoreResult<()> {
-        let sql = "INSERT INTO requests VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14) \
-                   ON CONFLICT (id) DO UPDATE SET \
-                   state = $6, failures = $7, due = $9, error = $10, footprint = $12, reply = $13, data = $14";
-        let (statement, columns) = (self.statement(sql)?, columns(record.clone()));
-        self.has_changes = true;
-        Ok(self
-            .client
-            .pipeline(|client| async move { client.execute_raw(&statement, columns).await })?)
+        self.note_change(record.info.id);
+        self.add_to_batch(record.clone())
     }
 
     fn read(&mut self, id: RequestId) -> StoreResult<Option<Record>> {
-        let row = self
-            .rows(
-                select_info!(", digest, reply, data FROM requests WHERE id = $1"),
-                &[&id.cast_signed()],
-            )?
-            .pop();
-        row.map(|row| {
-            Ok(Record {
-                info: info(&row)?,
-                digest: unsigned(&row, 10),
-                reply: row.get(11),
-                data: row.get(12),
-            })
-        })
-        .transpose()
+        if let Some(record) = self.in_memory(id) {
+            return Ok(Some(record.clone()));
+        }
+        let sql = select_info!(", digest, reply, data FROM requests WHERE id = $1");
+        let Some(row) = self.rows(sql, &[&id.cast_signed()])?.pop() else {
+            return Ok(None);
+        };
+        let record = Record {
+            info: info(&row)?,
+            digest: unsigned(&row, 10),
+            reply: row.get(11),
+            data: row.get(12),
+        };
+        self.cache.insert(record.clone());
+        Ok(Some(record))
     }
 
     fn outcome(&mut self, id: RequestId) -> StoreResult<Option<Contents>> {
+        if let Some(Record { info, reply, .. }) = self.in_memory(id) {
+            let (info, bytes) = (info.clone(), reply.clone());
+            return Ok(Some(Contents { info, bytes }));
+        }
         let row = self
             .rows(
                 select_info!(", reply FROM requests WHERE id = $1"),
@@ -125,13 +122,16 @@ impl Store for PostgresStore {
     }
 
     fn remove(&mut self, id: RequestId) -> StoreResult<Option<(u32, u64)>> {
-        let row = self
-            .change(
-                "DELETE FROM requests WHERE id = $1 RETURNING uid, footprint",
-                &[&id.cast_signed()],
-            )?
-            .pop();
-        Ok(row.map(|row| (unsigned(&row, 0) as u32, unsigned(&row, 1))))
+        let mut charge = self.expiring.remove(&id);
+        if charge.is_some() {
+            self.batch.removed.push(id.cast_signed());
+        } else {
+            let sql = "DELETE FROM requests WHERE id = $1 RETURNING uid, footprint";
+            let row = self.rows(sql, &[&id.cast_signed()])?.pop();
+            charge = row.map(|row| (unsigned(&row, 0) as u32, unsigned(&row, 1)));
+        }
+        self.note_change(id);
+        Ok(charge)
     }
 
     fn find_key(&mut self, tp: &str, uid: u32, key: &str) -> StoreResult<Option<RequestId>> {
@@ -151,7 +151,7 @@ impl Store for PostgresStore {
     ) -> StoreResult<Vec<Position>> {
         let sql = "SELECT due, id FROM requests WHERE state = 'waiting' AND tp = $1 AND uid = $2 AND (due, id) > ($3, $4) \
                    ORDER BY due, id LIMIT $5";
-        self.positions(
+        let rows = self.rows(
             sql,
             &[
                 &tp,
@@ -160,14 +160,22 @@ impl Store for PostgresStore {
                 &id.cast_signed(),
                 &(limit as i64),
             ],
-        )
+        )?;
+        Ok(rows.iter().map(position).collect())
     }
 
     fn ended(&mut self, limit: usize) -> StoreResult<Vec<Position>> {
-        self.positions(
-            "SELECT due, id FROM requests WHERE data IS NULL ORDER BY due LIMIT $1",
-            &[&(limit as i64)],
-        )
+        let sql =
+            "SELECT due, id, uid, footprint FROM requests WHERE data IS NULL ORDER BY due LIMIT $1";
+        let rows = self.rows(sql, &[&(limit as i64)])?;
+        let charge = |row| {
+            (
+                unsigned(row, 1),
+                (unsigned(row, 2) as u32, unsigned(row, 3)),
+            )
+        };
+        self.expiring = rows.iter().map(charge).collect();
+        Ok(rows.iter().map(position).collect())
     }
 
     fn counts(&mut self) -> StoreResult<Vec<Count>> {
@@ -213,13 +221,7 @@ impl Store for PostgresStore {
     }
 
     fn set_transaction_record(&mut self, name: &str, value: Option<&[u8]>) -> StoreResult<()> {
-        match value {
-            Some(value) => self.change(
-                "INSERT INTO notes VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET value = $2",
-                &[&name.as_bytes(), &value],
-            )?,
-            None => self.change("DELETE FROM notes WHERE name = $1", &[&name.as_bytes()])?,
-        };
+        (self.batch.transaction_records).insert(name.to_owned(), value.map(Vec::from));
         self.announce(ChangeEvent::TransactionRecord(
             name.to_owned(),
             value.map(Vec::from),
@@ -241,34 +243,21 @@ impl Store for PostgresStore {
 }
 
 impl PostgresStore {
-    fn positions(&mut self, sql: &'static str, values: Values<'_>) -> StoreResult<Vec<Position>> {
-        Ok(self
-            .rows(sql, values)?
-            .iter()
-            .map(|row| (unsigned(row, 0), unsigned(row, 1)))
-            .collect())
+    fn in_memory(&self, id: RequestId) -> Option<&Record> {
+        assert!(self.has_lock, "the shared store was used without its lock");
+        self.batch.written.get(&id).or_else(|| self.cache.get(id))
+    }
+
+    fn note_change(&mut self, id: RequestId) {
+        self.has_changes = true;
+        self.changed.push(id);
+        self.cache.remove(id);
+        self.expiring.remove(&id);
     }
 }
 
-/// Passes on a record's values, in the order of the table's columns.
-pub(super) fn columns(record: Record) -> [Box<dyn ToSql + Send + Sync>; 14] {
-    let (footprint, info) = (record.footprint(), record.info);
-    [
-        Box::new(info.id.cast_signed()),
-        Box::new(info.tp),
-        Box::new(i64::from(info.owner.uid)),
-        Box::new(info.owner.name.into_bytes()),
-        Box::new(info.key.map(String::into_bytes)),
-        Box::new(info.state.name()),
-        Box::new(i64::from(info.failures)),
-        Box::new(info.submitted_ms.cast_signed()),
-        Box::new(info.due_ms.cast_signed()),
-        Box::new(info.error.map(String::into_bytes)),
-        Box::new(record.digest.cast_signed()),
-        Box::new(footprint.cast_signed()),
-        Box::new(record.reply),
-        Box::new(record.data),
-    ]
+fn position(row: &Row) -> Position {
+    (unsigned(row, 0), unsigned(row, 1))
 }
 
 fn text(row: &Row, column: usize) -> Option<String> {

@@ -4,12 +4,15 @@
 //! A run is checked and ended only under the lock. So once it is ended it commits nothing more,
 //! whatever its host believes, and even if the others were wrong to end it.
 
+use std::collections::HashSet;
+use std::mem::take;
 use std::time::{Duration, Instant};
 
+use multitrans_queue_protocol::{RequestId, RequestState};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{PostgresStore, Values};
+use super::{PostgresStore, Value, Values};
 use crate::store::{ChangeEvent, Sharing, StoreError, StoreResult};
 
 const HEARTBEAT: Duration = Duration::from_secs(1);
@@ -17,12 +20,16 @@ const HEARTBEAT: Duration = Duration::from_secs(1);
 const END_SILENT_RUNS: &str = "UPDATE runs SET alive = false \
     WHERE alive AND seen < (SELECT seen FROM runs WHERE id = $1) - interval '10 seconds' RETURNING id, host";
 
+/// One commit's events, and the requests that it has written or removed.
+type News = (Vec<ChangeEvent>, Vec<RequestId>);
+
 impl Sharing for PostgresStore {
     fn catch_up(&mut self) -> StoreResult<Vec<ChangeEvent>> {
         if std::mem::replace(&mut self.has_lock, true) {
             return Ok(Vec::new());
         }
-        self.client.batch_execute("BEGIN; LOCK TABLE turn")?;
+        (self.client)
+            .pipeline(async |client| client.batch_execute("BEGIN; LOCK TABLE turn").await)?;
         let (run, position) = (self.run.clone(), self.position);
         let sql = "SELECT news.position, items FROM runs LEFT JOIN news ON news.position > $2 \
                    WHERE id = $1 AND alive ORDER BY 1";
@@ -36,7 +43,9 @@ impl Sharing for PostgresStore {
         for row in &rows {
             if let Some(items) = row.get(1) {
                 self.position = row.get(0);
-                events.extend(decode::<Vec<ChangeEvent>>(items)?);
+                let (news, changed): News = decode(items)?;
+                changed.into_iter().for_each(|id| self.cache.remove(id));
+                events.extend(news);
             }
         }
         if self.heartbeat.elapsed() >= HEARTBEAT {
@@ -115,7 +124,9 @@ impl PostgresStore {
     }
 
     pub(super) fn commit_and_unlock(&mut self) -> StoreResult<()> {
-        if !self.outgoing.is_empty() {
+        self.send_batch()?;
+        self.expiring.clear();
+        if !self.outgoing.is_empty() || !self.changed.is_empty() {
             let (mut ended, mut held, mut holds) = (Vec::new(), Vec::new(), Vec::new());
             for (id, hold) in self.holds.drain() {
                 match hold {
@@ -127,16 +138,20 @@ impl PostgresStore {
                 }
             }
             self.position += 1;
-            let (run, position, items) = (
-                self.run.clone(),
-                self.position,
-                encode(&std::mem::take(&mut self.outgoing))?,
-            );
+            let news: News = (condense(take(&mut self.outgoing)), take(&mut self.changed));
             let sql = "WITH ended AS (DELETE FROM holds WHERE request = ANY($1)), \
                        held AS (INSERT INTO holds SELECT request, $4, hold FROM unnest($2::bigint[], $3::bytea[]) AS new (request, hold) \
                                 ON CONFLICT (request) DO UPDATE SET run = excluded.run, hold = excluded.hold) \
                        INSERT INTO news VALUES ($5, $6)";
-            self.rows(sql, &[&ended, &held, &holds, &run, &position, &items])?;
+            let values: Vec<Value> = vec![
+                Box::new(ended),
+                Box::new(held),
+                Box::new(holds),
+                Box::new(self.run.clone()),
+                Box::new(self.position),
+                Box::new(encode(&news)?),
+            ];
+            self.send(sql, values)?;
         }
         if self.has_lock {
             self.client.batch_execute("COMMIT")?;
@@ -145,6 +160,25 @@ impl PostgresStore {
         (self.has_lock, self.has_changes) = (false, false);
         Ok(())
     }
+}
+
+/// Leaves out that a request was free, if it was then held again. Most are held as soon as they
+/// are put, and the other hosts would each line them up in vain. A key's hold must still be ended.
+fn condense(mut events: Vec<ChangeEvent>) -> Vec<ChangeEvent> {
+    let mut held_later = HashSet::new();
+    events.reverse();
+    events.retain(|event| match event {
+        ChangeEvent::Held(id, _) => {
+            held_later.insert(*id);
+            true
+        }
+        ChangeEvent::Changed(info) if info.state == RequestState::Waiting && info.key.is_none() => {
+            !held_later.contains(&info.id)
+        }
+        _ => true,
+    });
+    events.reverse();
+    events
 }
 
 fn encode(value: &impl Serialize) -> StoreResult<Vec<u8>> {
