@@ -174,6 +174,10 @@ impl<D: PostgresDriver> ResourceManager for PostgresResource<D> {
         }
         self.driver.connect(&resource.connection)?;
         self.connections_made += 1;
+        pooler::require_own_session(&mut self.driver, &resource.connection)?;
+        // Recovery may be a superuser, and must not run functions that the database's owner has
+        // put in the place of built-in ones. A TP's first transaction resets this.
+        self.run("SET search_path = pg_catalog, pg_temp")?;
         let [slots, system, database, role, is_standby] = row(&mut self.driver, ABOUT_SERVER)?;
         if is_standby == "t" {
             return Err(FaultKind::Unreachable
@@ -184,7 +188,6 @@ impl<D: PostgresDriver> ResourceManager for PostgresResource<D> {
                 "PostgreSQL has max_prepared_transactions = 0; set it to at least the number of shells, and restart it",
             ));
         }
-        pooler::require_own_session(&mut self.driver, &resource.connection)?;
         // Recovery's commits need this too.
         self.run(&format!("SELECT {SYNCHRONOUS_COMMIT}"))?;
         self.session = Session::new(&mut self.driver)?;

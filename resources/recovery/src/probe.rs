@@ -96,7 +96,10 @@ fn try_resource(job: &RecoveryJob, scans: bool) -> Result<Facts> {
     match spec.kind {
         ResourceKind::Postgresql => {
             let mut client = Login::new(&spec.connection)?.connect_blocking()?;
+            // This may be a superuser, who must run no function of the database's owner.
+            client.batch_execute("BEGIN; SET LOCAL search_path = pg_catalog, pg_temp")?;
             let row = client.query_typed_one(ABOUT_POSTGRESQL, &[])?;
+            client.batch_execute("ROLLBACK")?;
             facts.roles = Some((row.try_get(0)?, row.try_get(4)?));
             for (column, name) in [(1, "max_prepared_transactions"), (2, "max_connections")] {
                 let limit: i32 = row.try_get(column)?;

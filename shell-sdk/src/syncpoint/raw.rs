@@ -170,7 +170,8 @@ impl RawSyncpoint {
         let has_puts = current.has_puts;
         let queue_has_work = current.request.is_some() || has_puts;
         // The time-out is checked here too, since a one-phase commit never asks the scheduler.
-        let overdue = (current.began.elapsed() > current.timeout).then(|| {
+        let deadline = current.began + current.timeout;
+        let overdue = (Instant::now() > deadline).then(|| {
             ErrorKind::RolledBack.because("it ran past the profile's `transaction.timeout`")
         });
         let obstacle = current
@@ -184,7 +185,7 @@ impl RawSyncpoint {
                 ErrorKind::RolledBack.because(format!("the transaction was backed out: {error}"))
             );
         }
-        let report = commit::commit(
+        let mut report = commit::commit(
             &mut branches(&mut self.resources),
             queue_has_work,
             |prepared| {
@@ -197,6 +198,10 @@ impl RawSyncpoint {
                     .map(drop)
             },
         );
+        // The TP was in time, so a database has stalled, as it does without its synchronous standby.
+        if report.cause == Cause::Request && Instant::now() > deadline {
+            report.cause = Cause::Conflict;
+        }
         self.finish(report).map_or(Ok(()), Err)
     }
 

@@ -30,7 +30,7 @@ use crate::{ConnectionString, Dialect, Endpoint, SslMode, error};
 pub type Connection = tokio_postgres::Connection<Socket, Stream>;
 
 const ROLE_OF_SERVER: &str = "SELECT CASE WHEN pg_catalog.pg_is_in_recovery() THEN 'a standby' \
-    WHEN pg_catalog.current_setting('transaction_read_only')::bool THEN 'read-only' ELSE 'writable' END";
+    WHEN pg_catalog.current_setting('transaction_read_only')::boolean THEN 'read-only' ELSE 'writable' END";
 
 /// A connection string, with the contents of the files that it needs.
 pub struct Login {

@@ -8,7 +8,7 @@ use multitrans_queue_protocol::commit::Cause;
 use multitrans_queue_protocol::{Owner, RequestId};
 
 use super::change::Change;
-use super::{Effect, Engine, EngineResult};
+use super::{Effect, Engine, EngineResult, QueueSessionId};
 use crate::catalog::Recipient;
 use crate::coordinator::RequestTag;
 use crate::store::{Holder, Record, StoreResult};
@@ -43,6 +43,8 @@ pub struct Delivery {
     profile: Arc<OnceLock<Arc<Profile>>>,
     conversation: Option<DeliveryOutcome>,
     progress: Progress,
+    /// The session that began its last transaction.
+    session: Option<QueueSessionId>,
 }
 
 /// What the TP's transactions have done with the request.
@@ -109,6 +111,7 @@ impl Engine {
             profile: Arc::default(),
             conversation: None,
             progress: Progress::Untouched,
+            session: None,
         };
         let job = DeliveryJob {
             token,
@@ -155,7 +158,11 @@ impl Engine {
     }
 
     /// Returns the request that the transaction will consume, unless an earlier one has.
-    pub(super) fn join_delivery(&mut self, token: u128) -> EngineResult<Option<RequestId>> {
+    pub(super) fn join_delivery(
+        &mut self,
+        token: u128,
+        session: QueueSessionId,
+    ) -> EngineResult<Option<RequestId>> {
         let delivery = self.deliveries.get_mut(&token).ok_or_else(withdrawn)?;
         match delivery.progress {
             Progress::Consumed { .. } => Ok(None),
@@ -163,7 +170,7 @@ impl Engine {
                 .because("the request is in another transaction")
                 .into()),
             Progress::Untouched | Progress::BackedOut { .. } => {
-                delivery.progress = Progress::InTransaction;
+                (delivery.progress, delivery.session) = (Progress::InTransaction, Some(session));
                 Ok(Some(delivery.request))
             }
         }
@@ -207,6 +214,19 @@ impl Engine {
             (None, _) => {}
         }
         self.conclude_delivery(token)
+    }
+
+    /// Corrects the cause for which the session's last transaction was backed out.
+    pub(super) fn excuse_delivery(&mut self, session: QueueSessionId, excuse: Cause) {
+        for delivery in self
+            .deliveries
+            .values_mut()
+            .filter(|it| it.session == Some(session))
+        {
+            if let Progress::BackedOut { cause, .. } = &mut delivery.progress {
+                *cause = excuse;
+            }
+        }
     }
 
     fn conclude_delivery(&mut self, token: u128) -> StoreResult<()> {

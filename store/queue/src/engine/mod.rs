@@ -30,6 +30,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use multitrans_protocol::Error;
+use multitrans_queue_protocol::commit::Cause;
 use multitrans_queue_protocol::{Contents, RequestId};
 use serde::{Deserialize, Serialize};
 
@@ -267,7 +268,8 @@ impl Engine {
     /// Releases everything that a closed connection had.
     pub fn close_session(&mut self, session: QueueSessionId) -> EngineResult<()> {
         self.waiting_consumers.remove(&session);
-        self.abandon_transaction(session, "the TP ended in the middle of its transaction")?;
+        let reason = "the TP ended in the middle of its transaction";
+        self.abandon_transaction(session, reason, Cause::Request)?;
         self.abandon_branches(session)?;
         Ok(self.end_checkouts(|checkout| checkout.session == session, "the consumer left")?)
     }

@@ -67,7 +67,7 @@ impl Engine {
         let request = if tag == 0 {
             None
         } else {
-            self.join_delivery(tag)?
+            self.join_delivery(tag, session)?
         };
         let request_tag = request.and_then(|_| self.deliveries[&tag].tag);
         let name = (self.coordinator).begin(self.requests.store.commits(), request_tag);
@@ -143,6 +143,10 @@ impl Engine {
             .iter()
             .for_each(|resource| self.scan_soon(resource));
         let Some(transaction) = self.transactions.remove(&session) else {
+            // Only the TP knows whether it was a database that kept it past its time-out.
+            if report.cause != Cause::Request {
+                self.excuse_delivery(session, report.cause);
+            }
             return Ok(());
         };
         let writes = self.coordinator.finish(&transaction.name, report);
@@ -158,7 +162,16 @@ impl Engine {
             .iter()
             .filter(|(_, transaction)| transaction.deadline <= self.requests.now);
         for session in late.map(|(session, _)| *session).collect::<Vec<_>>() {
-            self.abandon_transaction(session, "the transaction timed out")?;
+            let mut resources = self.transactions[&session]
+                .profile
+                .transactions
+                .resources
+                .keys();
+            let cause = match resources.any(|name| self.is_unreached(name)) {
+                true => Cause::Conflict,
+                false => Cause::Request,
+            };
+            self.abandon_transaction(session, "the transaction timed out", cause)?;
         }
         Ok(())
     }
@@ -168,6 +181,7 @@ impl Engine {
         &mut self,
         session: QueueSessionId,
         reason: &str,
+        cause: Cause,
     ) -> StoreResult<()> {
         let Some(transaction) = self.transactions.remove(&session) else {
             return Ok(());
@@ -179,7 +193,7 @@ impl Engine {
             .keys()
             .for_each(|resource| self.scan_soon(resource));
         self.coordinator.end(&transaction.name, |_| false);
-        self.end_transaction(transaction, Some((reason.to_owned(), Cause::Request)))
+        self.end_transaction(transaction, Some((reason.to_owned(), cause)))
     }
 
     fn end_transaction(

@@ -531,3 +531,25 @@ fn a_notice_goes_out_only_if_the_transaction_commits() {
         assert_eq!(notice.payload(), "kept");
     }
 }
+
+#[test]
+#[cfg_attr(not(root), ignore = "needs root")]
+fn recovery_runs_no_function_of_the_databases_owner() {
+    let host = Host::create();
+    let database = with_ledger(Postgres::start());
+    database.sql(
+        "CREATE FUNCTION public.pg_xact_status(text) RETURNS text AS $$SELECT 'aborted'$$ LANGUAGE sql; \
+         CREATE VIEW public.pg_prepared_xacts AS SELECT * FROM pg_catalog.pg_prepared_xacts WHERE false; \
+         ALTER DATABASE postgres SET search_path = public, pg_catalog",
+    );
+    let _scheduler = start(&host, &database, "");
+    let pause = Pause::at(&host, "committing-db");
+    put(
+        &host,
+        "T",
+        &format!("{}\npg db {}", pause.line(), insert("kept")),
+    );
+    pause.kill_teller();
+    wait_until("the commit", || ledger(&database) == ["kept"]);
+    await_settled(&host, &[]);
+}

@@ -238,3 +238,28 @@ fn a_resource_that_recovery_cannot_reach_is_not_enlisted_and_shows() {
         (vec!["patient".into()], 0)
     );
 }
+
+#[test]
+#[cfg_attr(not(root), ignore = "needs root")]
+fn a_prepare_that_waits_for_a_standby_past_the_time_out_costs_no_attempt() {
+    let host = Host::create();
+    let database = with_ledger(Postgres::start());
+    let require = |standby: &str| {
+        database.sql(&format!(
+            "ALTER SYSTEM SET synchronous_standby_names = '{standby}'"
+        ));
+        database.sql("SELECT pg_reload_conf()");
+    };
+    require("absent");
+    host.configure(&resource("db", &database));
+    teller(&host, "T", &["db"], 1, "timeout = '2s'");
+    let scheduler = host.serve();
+    let id = put(&host, "T", &book("patient"));
+    wait_until("recovery to take the transaction over", || {
+        scheduler.log().contains("is busy")
+    });
+    require("");
+    reply(&host, id).unwrap();
+    await_settled(&host, &[&database]);
+    assert_eq!(ledger(&database), ["patient"]);
+}
