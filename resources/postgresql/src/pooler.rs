@@ -40,7 +40,8 @@ fn is_shared<D: PostgresDriver>(driver: &mut D, rival: &mut D, own: &str) -> Res
         let [rivals] = row(rival, &format!("BEGIN; {SESSION}"))?;
         let is_shared = rivals == own || row(driver, SESSION)? != [own];
         rival.query("ROLLBACK")?;
-        if is_shared {
+        // A pool may hand out the session that came back last, or the one that came back first.
+        if is_shared || row(driver, SESSION)? != [own] {
             return Ok(true);
         }
     }

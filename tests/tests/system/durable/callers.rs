@@ -1,9 +1,22 @@
 //! The database knows who has called, and no caller learns another's rows from it.
 
+use multitrans_resource_manager::{FaultKind, ResourceKind, ResourceManager, ResourceSpec, Xid};
 use multitrans_test_databases::MariaDb;
 use multitrans_test_databases::tls::TlsMariaDb;
 
 use super::*;
+
+pub fn spec(kind: ResourceKind, connection: String, caller_role: bool) -> ResourceSpec {
+    ResourceSpec {
+        name: "db".into(),
+        kind,
+        connection,
+        format_id: 1,
+        caller_role,
+        connect_attempts: 1,
+        connect_interval: TEST_TIMEOUT,
+    }
+}
 
 #[test]
 #[cfg_attr(not(root), ignore = "needs root")]
@@ -36,9 +49,6 @@ fn each_transaction_carries_its_callers_name() {
 #[test]
 fn any_name_stays_text_and_none_becomes_the_logins_role() {
     use multitrans_postgresql::PostgresDriver;
-    use multitrans_resource_manager::{
-        FaultKind, ResourceKind, ResourceManager, ResourceSpec, Xid,
-    };
     use multitrans_resources::mysql::prelude::Queryable;
 
     let (postgres, mariadb) = (Postgres::start(), TlsMariaDb::start());
@@ -51,15 +61,6 @@ fn any_name_stays_text_and_none_becomes_the_logins_role() {
         "SET NAMES utf8mb4; CREATE ROLE `{0}`; GRANT `{0}` TO plain",
         odd.replace('`', "``")
     ));
-    let spec = |kind, connection, caller_role| ResourceSpec {
-        name: "db".into(),
-        kind,
-        connection,
-        format_id: 1,
-        caller_role,
-        connect_attempts: 1,
-        connect_interval: TEST_TIMEOUT,
-    };
     let url = format!(
         "mysql://plain@127.0.0.1:{}/test?sslmode=disable",
         mariadb.port
@@ -203,7 +204,7 @@ fn mariadb_gives_a_caller_their_roles_rights_and_waits_out_a_read_only_spell() {
     assert_mentions!(wait_for("a try", || info(&host, id).error), "read-only");
     database.sql("SET GLOBAL read_only = 0");
     pause.kill_teller();
-    await_settled(&host, &[]);
+    wait_until("recovery", || database.sql("XA RECOVER").is_empty());
     assert_eq!(info(&host, id).failures, 0);
     assert_eq!(database.sql("SELECT * FROM test.ledger"), ["alice"; 2]);
 }
@@ -249,4 +250,47 @@ fn only_operators_see_the_rows_in_a_databases_error() {
             "{script}"
         );
     }
+}
+
+/// Under load a session is cleared without a round trip of its own, and the guard comes only when needed.
+#[test]
+fn a_busy_connection_is_as_clean_and_guarded_as_an_idle_one() {
+    let database = with_ledger(Postgres::start());
+    let mut resource = multitrans_resources::Postgres::default();
+    let spec = spec(ResourceKind::Postgresql, database.connection(), false);
+    resource.connect(&spec).unwrap();
+    database.sql("CREATE SEQUENCE numbers; CREATE ROLE other; GRANT ALL ON ledger TO other");
+    let look = "SELECT concat_ws(',', current_user, current_setting('multitrans.user'), nullif(current_setting('app.who', true), ''), \
+                (SELECT count(*) FROM pg_locks WHERE locktype = 'advisory'), current_setting('transaction_isolation'))";
+    let litter = "SELECT pg_advisory_lock(1), nextval('numbers'); SET app.who = last; SET ROLE other; \
+                  SET default_transaction_read_only = off; SET default_transaction_isolation = serializable";
+    for round in 0..20 {
+        let (user, xid) = (
+            format!("user{round}"),
+            Xid::new(1, format!("t{round}"), "db").unwrap(),
+        );
+        resource.act_for(Some(&user));
+        resource.start(&xid, TEST_TIMEOUT).unwrap();
+        let seen: String = resource.query_one(look, &[]).unwrap().get(0);
+        assert_eq!(seen, format!("admin,{user},0,read committed"));
+        if round == 3 {
+            // This is far more than a socket holds, in each direction.
+            let large = "x".repeat(20 << 20);
+            let echo = resource.query_one("SELECT $1::text", &[&large]).unwrap();
+            assert!(echo.get::<_, &str>(0) == large);
+        }
+        resource
+            .batch_execute(&format!("{litter}; {}", insert("kept")))
+            .unwrap();
+        if round % 5 == 4 {
+            let stray = ["/**/ end", "ROLLBACK; INSERT INTO ledger VALUES ('alone')"][round % 2];
+            resource.batch_execute(stray).unwrap_err();
+            resource.prepare(&xid).unwrap_err();
+            let _ = resource.abort(&xid);
+        } else {
+            resource.prepare(&xid).unwrap();
+            resource.commit(&xid).unwrap();
+        }
+    }
+    assert_eq!(ledger(&database), ["kept"; 16]);
 }

@@ -302,3 +302,26 @@ fn mariadb_troubles_are_free_and_a_reader_is_not_prepared() {
     let slow = "my db SET STATEMENT max_statement_time = 0.01 FOR SELECT count(*) INTO @n FROM seq_1_to_999999999 WHERE seq % 7";
     assert_mentions!(dies_at_once(&host, slow), "max_statement_time");
 }
+
+#[test]
+fn a_busy_pgbouncer_never_passes_for_a_session_of_ones_own() {
+    use multitrans_resource_manager::{ResourceKind, ResourceManager};
+
+    let database = Postgres::start();
+    let pooler = database.behind_pgbouncer();
+    let spec = super::callers::spec(
+        ResourceKind::Postgresql,
+        pooler.connection("transaction"),
+        false,
+    );
+    std::thread::scope(|scope| {
+        for _ in 0..6 {
+            scope.spawn(|| {
+                for _ in 0..50 {
+                    let refusal = multitrans_resources::Postgres::default().connect(&spec);
+                    assert_mentions!(refusal.unwrap_err(), "transaction mode");
+                }
+            });
+        }
+    });
+}
