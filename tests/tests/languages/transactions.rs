@@ -181,8 +181,12 @@ fn a_durable_request_is_still_held_after_cmdeal() {
         outcome(&host, id)
     };
     assert_eq!(serve_and_then("atbrtrn").unwrap(), "sold");
-    assert_eq!(serve_and_then("srrcmit").unwrap(), "sold");
-    assert_eq!(serve_and_then("mtput 0 SHIP ink; srrcmit").unwrap(), "sold");
+    assert_eq!(serve_and_then("srrcmit; atbrtrn").unwrap(), "sold");
+    // The first commit has no work, so the request waits for the second.
+    assert_eq!(
+        serve_and_then("srrcmit; mtput 0 SHIP ink; srrcmit").unwrap(),
+        "sold"
+    );
     let backed_out = serve_and_then("mtput 0 SHIP undone; srrback; atbrtrn");
     assert_mentions!(backed_out.unwrap_err(), "called SRRBACK");
     assert_eq!(shipments(&host), ["alice ink"]);

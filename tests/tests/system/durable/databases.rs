@@ -316,7 +316,9 @@ fn a_commit_that_comes_after_the_time_out_is_refused() {
     await_settled(&host, &[&database]);
     pause.go_on();
     reply(&host, id).unwrap();
-    assert!(info(&host, id).failures > 0);
+    wait_until("a second delivery", || {
+        host.bill(ALICE, "T").conversations() > 1
+    });
     assert_eq!(ledger(&database), ["once"]);
 }
 
