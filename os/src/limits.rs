@@ -42,7 +42,7 @@ impl Limits {
 
     /// Gives another process those limits that are above our own hard ones, if we have
     /// `CAP_SYS_RESOURCE`.
-    pub fn raise_for(&self, process: Pid) {
+    pub(crate) fn raise_for(&self, process: Pid) {
         for (resource, limit) in self.iter() {
             if at_most(limit, getrlimit(resource).maximum) != limit {
                 let _ = prlimit(Some(process), resource, limit);

@@ -48,6 +48,15 @@ impl Login {
         }
     }
 
+    /// Gives another process the settings that need our privilege, as far as the host allows them.
+    pub fn grant_to(&self, process: i32) {
+        if let Some(process) = rustix::process::Pid::from_raw(process) {
+            self.limits.raise_for(process);
+            let _ =
+                (self.nice).map(|nice| rustix::process::setpriority_process(Some(process), nice));
+        }
+    }
+
     /// Takes on the settings that need no privilege. A hard limit is not raised.
     pub fn take_on(&self) -> rustix::io::Result<()> {
         self.limits.set_as_far_as_allowed()?;

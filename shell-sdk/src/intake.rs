@@ -11,7 +11,7 @@ use std::time::Duration;
 use multitrans_os::private::PrivateFd;
 use multitrans_os::socket;
 use multitrans_protocol::constants::{LONG_SPIN, MAX_LEASES};
-use multitrans_protocol::link::{Attachment, MAX_PACKET, Order, Report, SessionId};
+use multitrans_protocol::link::{Attachment, Order, Report, SessionId};
 use multitrans_protocol::message;
 use multitrans_protocol::notifier::NotifyCount;
 use multitrans_protocol::session::SessionMemory;
@@ -33,7 +33,8 @@ pub struct Intake {
     sessions: HashMap<SessionId, Arc<Attached>>,
     /// Packets that were read together with a wake-up, before their `Order::Attach` was.
     arrived: VecDeque<(Attachment, Vec<PrivateFd>)>,
-    packet: Vec<u8>,
+    /// Room for the longest packet.
+    pub packet: Vec<u8>,
     pub leases: Leases,
     epoll: PrivateFd,
     spin: AdaptiveSpin,
@@ -44,13 +45,13 @@ pub struct Intake {
 }
 
 impl Intake {
-    pub fn new(link: BorrowedFd<'_>) -> io::Result<Self> {
+    pub fn new(link: BorrowedFd<'_>, packet: Vec<u8>) -> io::Result<Self> {
         let epoll = PrivateFd::from(epoll::create(epoll::CreateFlags::CLOEXEC)?);
         epoll::add(&epoll, link, LINK, EventFlags::IN)?;
         Ok(Self {
             sessions: HashMap::new(),
             arrived: VecDeque::new(),
-            packet: vec![0; MAX_PACKET],
+            packet,
             leases: Leases::default(),
             epoll,
             spin: AdaptiveSpin::default(),

@@ -104,11 +104,11 @@ impl Shell {
     /// starts before this inherit its power to switch identity.
     pub fn start() -> Result<Self> {
         if let Some((link, connection)) = diversion::accept()? {
-            return Self::on_link(link, Some(connection));
+            return Self::on_link(link, Some(connection), vec![0; MAX_PACKET]);
         }
         std::env::var_os(SHELL_VARIABLE).ok_or_else(not_scheduled)?;
         let link = inherited::take(LINK_DESCRIPTOR).map_err(|_| not_scheduled())?;
-        let shell = Self::on_link(link, None)?;
+        let shell = Self::on_link(link, None, vec![0; MAX_PACKET])?;
         keep_open(inherited::take(LIFELINE_DESCRIPTOR)?);
         match (shell.config.switches, &shell.fork_orders) {
             (true, Some(_)) => template::hold_back_privilege(&shell.config)?,
@@ -118,8 +118,9 @@ impl Shell {
         Ok(shell)
     }
 
-    fn on_link(link: OwnedFd, diversion: Option<PrivateFd>) -> Result<Self> {
-        let (mut packet, mut descriptors) = (vec![0; MAX_PACKET], Vec::new());
+    /// A forked shell passes its template's `packet`, since to zero another would touch every page.
+    fn on_link(link: OwnedFd, diversion: Option<PrivateFd>, mut packet: Vec<u8>) -> Result<Self> {
+        let mut descriptors = Vec::new();
         let length =
             socket::receive(&link, &mut packet, &mut descriptors).map_err(|_| not_scheduled())?;
         let config: ShellConfig = message::decode(&packet[..length])?;
@@ -127,7 +128,7 @@ impl Shell {
         let (memory, output) =
             (descriptors.next().zip(descriptors.next())).ok_or_else(not_scheduled)?;
         Ok(Self {
-            intake: Intake::new(link.as_fd())?,
+            intake: Intake::new(link.as_fd(), packet)?,
             reporter: SharedReporter::new(
                 ShellLink::map(memory.as_fd())?,
                 link.into(),
@@ -506,7 +507,7 @@ impl ShellExt for Shell {
         let signals = self.events.take().map(Events::close);
         let [link, lifeline] = template::serve(orders, &mut self.reporter.lock(), fork);
         keep_open(lifeline);
-        *self = Self::on_link(link, None)?;
+        *self = Self::on_link(link, None, std::mem::take(&mut self.intake.packet))?;
         if self.config.switches {
             privilege::take_up()?;
         }

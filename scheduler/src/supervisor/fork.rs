@@ -9,6 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, bail, ensure};
 use multitrans_os::socket;
 use multitrans_process::spawn::tie_to_lifeline;
+use multitrans_profiles::Profile;
 use multitrans_protocol::template::{MAX_STARTED, Started};
 use multitrans_protocol::{Error, message};
 use nix::sys::wait::{Id, WaitPidFlag, waitid};
@@ -22,6 +23,7 @@ use super::launch::{Launched, no_task_to_spare};
 use super::pam_session::PamSession;
 use super::{LaunchJob, Supervisor, proc_stats, read_frame};
 use crate::blocking;
+use crate::policy::ShellId;
 
 /// The pause while a template has as many orders waiting as its socket holds.
 const BACKLOG_PAUSE: Duration = Duration::from_millis(1);
@@ -69,6 +71,10 @@ impl Template {
         self.state.borrow().is_none()
     }
 
+    fn has_forked(&self) -> bool {
+        self.has_forked.load(Ordering::Relaxed)
+    }
+
     async fn ready(&self) -> anyhow::Result<Pid> {
         let state = self
             .state
@@ -86,9 +92,7 @@ impl Template {
         let mut states = self.state.subscribe();
         let state = states.wait_for(|state| matches!(state, Some(Err(_)))).await;
         match state.as_deref() {
-            Ok(Some(Err(error))) if !self.has_forked.load(Ordering::Relaxed) => {
-                error.clone().into()
-            }
+            Ok(Some(Err(error))) if !self.has_forked() => error.clone().into(),
             _ => anyhow::anyhow!(TemplateLost),
         }
     }
@@ -134,71 +138,55 @@ impl Supervisor {
             pid = template.ready() => pid?,
             _ = &mut job.kill => bail!("its template was still starting"),
         };
-        let (supervisor, id, spec, owner) =
-            (self.clone(), job.id, job.spec.clone(), job.owner.clone());
-        let cgroup = blocking::run(move || supervisor.make_cgroup(id, &spec.profile, &owner.user));
-        let (cgroup, session) = tokio::join!(cgroup, self.pam_session_for(&mut job));
-        let (cgroup, session) = (cgroup??, session?);
-        let login = session.as_deref().map(PamSession::login).transpose()?;
-        let plan = self.plan(&job).for_fork(&job.spec, login, self.open_files);
-        let (lifeline_reader, lifeline) = io::pipe()?;
-
+        let (id, spec, owner) = (job.id, job.spec.clone(), job.owner.clone());
         // Under a ceiling the template lacks the right to start a process in a cgroup.
-        let (direct, later) = match job.ceiling {
-            Some(_) => (None, cgroup.clone()),
-            None => (cgroup.as_deref(), None),
+        let must_move = job.ceiling.is_some();
+        let clone = async {
+            let (supervisor, its_spec, user) = (self.clone(), spec.clone(), owner.clone());
+            let make = move || supervisor.make_cgroup(id, &its_spec.profile, &user.user);
+            let cgroup = blocking::run(make).await??;
+            let direct = cgroup.as_deref().filter(|_| !must_move);
+            let answer = self.order_clone(&template, template_pid, direct, &spec.profile);
+            let (started, channel) = answer.await?;
+            let pid = match started {
+                Ok(pid) => self.adopt_monitor(Pid::from_raw(pid), template_pid, id)?,
+                Err(nix::libc::EAGAIN) => bail!(no_task_to_spare(&spec.profile, &owner.user)),
+                Err(errno) => bail!(io::Error::from_raw_os_error(errno)),
+            };
+            Ok((pid, channel, cgroup))
         };
-        let cloned = tokio::select! {
-            biased;
-            cloned = template.clone_monitor(direct) => cloned,
-            error = template.ended() => return Err(error),
-            // The template is killed, and so takes with it any monitor that we have not heard of.
-            () = tokio::time::sleep(job.spec.profile.limits.start_timeout) => {
-                self.kill_template(template_pid);
-                bail!("its template did not answer");
-            }
-        };
-        let (started, channel) = match cloned {
-            Err(error) if is_hang_up(&error) => {
-                self.kill_template(template_pid);
-                return Err(template.ended().await);
-            }
-            cloned => cloned?,
-        };
-        let failed = |errno| match errno {
-            nix::libc::EAGAIN => no_task_to_spare(&job.spec.profile, &job.owner.user).into(),
-            _ => anyhow::Error::from(io::Error::from_raw_os_error(errno)),
-        };
-        let pid = Pid::from_raw(started.map_err(failed)?);
-        // A template under a ceiling is not trusted to name just any process.
-        let peek = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
-        ensure!(
-            getsid(Some(pid)) == Ok(template_pid)
-                && waitid(Id::Pid(pid), peek).is_ok()
-                && !self.pids().contains_key(&pid),
-            "its template named a process that it has not made"
-        );
-        self.pids().insert(pid, job.id);
-        let prepared = async {
-            if let Some(cgroup) = later {
+        // Each takes milliseconds, and a new user waits for both.
+        let (cloned, session) = tokio::join!(clone, self.pam_session_for(&mut job));
+        let (pid, channel, cgroup) = cloned?;
+        let prepare = async {
+            let session = session?;
+            let login = session.as_deref().map(PamSession::login).transpose()?;
+            let plan = self.plan(&job).for_fork(&spec, login, self.open_files);
+            if let Some(cgroup) = cgroup.clone().filter(|_| must_move) {
                 let moved = blocking::run(move || cgroup.admit(pid)).await;
                 moved?.context("can't move it to its cgroup")?;
             }
-            if let (Some((_, login)), Some(pid)) =
-                (&plan.user, rustix::process::Pid::from_raw(pid.as_raw()))
-            {
-                login.limits.raise_for(pid);
-                // As in the session itself, a priority that the host forbids is left out.
-                let _ =
-                    (login.nice).map(|nice| rustix::process::setpriority_process(Some(pid), nice));
+            if let Some((_, login)) = &plan.user {
+                login.grant_to(pid.as_raw());
             }
-            anyhow::Ok(tie_to_lifeline(lifeline_reader.as_fd(), pid)?)
+            let (lifeline_reader, lifeline) = io::pipe()?;
+            tie_to_lifeline(lifeline_reader.as_fd(), pid)?;
+            anyhow::Ok((session, plan, lifeline_reader, lifeline))
         };
-        if let Err(error) = prepared.await {
-            tracing::warn!(tp = job.spec.profile.name, "a shell can't start: {error:#}");
-            // The monitor then exits.
-            socket::hang_up(&channel);
-        }
+        let (session, plan, lifeline_reader, lifeline) = match prepare.await {
+            Ok(prepared) => prepared,
+            Err(error) => {
+                self.kill_child(pid);
+                self.pids().remove(&pid);
+                let _ = blocking::run(move || multitrans_process::fork::reap(pid)).await;
+                let is_lost = template.has_forked() && proc_stats::is_zombie(template_pid);
+                return Err(if is_lost {
+                    anyhow::anyhow!(TemplateLost)
+                } else {
+                    error
+                });
+            }
+        };
         let monitor = Monitor {
             pid,
             channel,
@@ -217,7 +205,45 @@ impl Supervisor {
         Ok((launched, monitor))
     }
 
-    fn kill_template(&self, pid: Pid) {
+    async fn order_clone(
+        &self,
+        template: &Template,
+        pid: Pid,
+        cgroup: Option<&Cgroup>,
+        profile: &Profile,
+    ) -> anyhow::Result<(Started, UnixStream)> {
+        // A template that is killed takes with it any monitor that we have not heard of.
+        tokio::select! {
+            biased;
+            cloned = template.clone_monitor(cgroup) => match cloned {
+                Err(error) if is_hang_up(&error) => {
+                    self.kill_child(pid);
+                    Err(template.ended().await)
+                }
+                cloned => Ok(cloned?),
+            },
+            error = template.ended() => Err(error),
+            () = tokio::time::sleep(profile.limits.start_timeout) => {
+                self.kill_child(pid);
+                bail!("its template did not answer");
+            }
+        }
+    }
+
+    /// A template under a ceiling is not trusted to name just any process.
+    fn adopt_monitor(&self, pid: Pid, template: Pid, id: ShellId) -> anyhow::Result<Pid> {
+        let peek = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
+        ensure!(
+            getsid(Some(pid)) == Ok(template)
+                && waitid(Id::Pid(pid), peek).is_ok()
+                && !self.pids().contains_key(&pid),
+            "its template named a process that it has not made"
+        );
+        self.pids().insert(pid, id);
+        Ok(pid)
+    }
+
+    fn kill_child(&self, pid: Pid) {
         // While it is listed it has not been reaped, so the pid is still its own.
         if self.pids().contains_key(&pid) {
             let _ = nix::sys::signal::kill(pid, nix::sys::signal::Signal::SIGKILL);
@@ -254,10 +280,7 @@ impl Monitor {
                 Forked::Shell(shell)
             }
             Ok(Err(nix::libc::EAGAIN)) => Forked::NoTaskToSpare,
-            Err(_)
-                if self.template.has_forked.load(Ordering::Relaxed)
-                    && proc_stats::is_zombie(self.template_pid) =>
-            {
+            Err(_) if self.template.has_forked() && proc_stats::is_zombie(self.template_pid) => {
                 Forked::TemplateLost
             }
             _ => Forked::Failed,

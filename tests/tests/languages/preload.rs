@@ -200,14 +200,19 @@ generator = numpy.random.default_rng(); legacy = numpy.random.RandomState()",
 fn wsgi_loads_django_once_and_the_application_for_all_or_for_each_user() {
     let host = Host::create();
     let application = "\
+import getpass
+from django.conf import settings
+settings.configure(SECRET_KEY='x', ROOT_URLCONF='site_urls', ALLOWED_HOSTS=['*'], LOADED_BY=getpass.getuser())
+from django.core.wsgi import get_wsgi_application
+application = get_wsgi_application()";
+    let urls = "\
 import getpass, os
 from django.conf import settings
-settings.configure(SECRET_KEY='x', ROOT_URLCONF=__name__, ALLOWED_HOSTS=['*'], LOADED_BY=getpass.getuser())
-from django.core.wsgi import get_wsgi_application
 from django.http import HttpResponse
 from django.urls import path
-urlpatterns = [path('', lambda request: HttpResponse(f'{settings.LOADED_BY} {os.getuid()}'))]
-application = get_wsgi_application()";
+loaders = f'{settings.LOADED_BY} {getpass.getuser()}'
+urlpatterns = [path('', lambda request: HttpResponse(f'{loaders} {os.getuid()}'))]";
+    host.write("bin/site_urls.py", urls);
     host.write("bin/site_app.py", application);
     host.write(
         "bin/common.py",
@@ -250,7 +255,7 @@ application = get_wsgi_application()";
             assert_mentions!(
                 String::from_utf8_lossy(&reply),
                 "200 OK",
-                format!("{loader} {}", user.uid)
+                format!("{loader} {loader} {}", user.uid)
             );
         }
     }

@@ -13,10 +13,19 @@ from collections.abc import Callable
 from . import _native
 
 
+def _load_django_views() -> None:
+    """Django leaves its URLs and views, which are most of a site, until the first request."""
+    if "django.core.handlers.wsgi" in sys.modules:
+        settings = sys.modules["django.conf"].settings
+        if settings.configured and hasattr(settings, "ROOT_URLCONF"):
+            _ = sys.modules["django.urls"].get_resolver().reverse_dict
+
+
 class Template:
     """Make it when start-up is over."""
 
     def __init__(self) -> None:
+        _load_django_views()
         # The search below would miss what the program has frozen itself.
         gc.unfreeze()
         gc.collect()
