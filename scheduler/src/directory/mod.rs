@@ -88,13 +88,28 @@ type Reply = watch::Receiver<Option<Result<Answer>>>;
 
 #[derive(Default)]
 struct Cache {
-    replies: HashMap<Query, (Instant, Reply)>,
+    /// Each with the time at which its look-up began, unless that still waits for a slot.
+    replies: HashMap<Query, (Option<Instant>, Reply)>,
+    last_answer: Option<Instant>,
     /// The accounts in use, by name.
     accounts: HashMap<String, Weak<Account>>,
     /// The name that each uid had when it was last found. These outlast a refresh and an outage.
     names: HashMap<u32, String>,
     /// When each account and group was last found.
     last_found: HashMap<Query, Instant>,
+}
+
+impl Cache {
+    /// A wait behind other look-ups is no outage, for as long as those are answered.
+    fn deadline_of(&self, query: &Query, timeout: Duration) -> Instant {
+        let now = Instant::now();
+        match (self.replies.get(query), self.last_answer) {
+            (Some((began, _)), Some(last_answer)) => {
+                began.unwrap_or(now).min(last_answer) + timeout
+            }
+            _ => now,
+        }
+    }
 }
 
 struct Shared {
@@ -135,9 +150,17 @@ impl Directory {
 
     /// Answers a query. An error means an outage, and says nothing about the entry.
     pub async fn ask(&self, query: Query, timeout: Duration) -> Result<Answer> {
-        let mut reply = self.reply_to(query, timeout);
-        let answer = tokio::time::timeout(timeout, reply.wait_for(Option::is_some)).await;
-        let answer = answer.ok().and_then(|answer| answer.ok()?.clone());
+        let mut reply = self.reply_to(query.clone(), timeout);
+        let mut deadline = Instant::now() + timeout;
+        let answer = loop {
+            match tokio::time::timeout_at(deadline, reply.wait_for(Option::is_some)).await {
+                Ok(answer) => break answer.ok().and_then(|answer| answer.clone()),
+                Err(_) => deadline = self.cache().deadline_of(&query, timeout),
+            }
+            if deadline <= Instant::now() {
+                break None;
+            }
+        };
         answer.unwrap_or_else(|| {
             Err(outage(format!(
                 "no answer within {}",
@@ -157,7 +180,8 @@ impl Directory {
         for query in queries {
             let (slot, directory) = (slots.clone().acquire_owned().await, self.clone());
             asked.spawn(async move {
-                let answer = hold_until_hung(slot, directory.ask(query.clone(), timeout)).await;
+                let answer =
+                    hold_until_hung(slot, HUNG_AFTER, directory.ask(query.clone(), timeout)).await;
                 (query, answer)
             });
         }
@@ -167,19 +191,17 @@ impl Directory {
     /// Equal queries share one look-up.
     fn reply_to(&self, query: Query, timeout: Duration) -> Reply {
         let mut cache = self.cache();
-        let is_usable = |(asked, reply): &&(Instant, Reply)| match &*reply.borrow() {
+        let is_usable = |(began, reply): &&(Option<Instant>, Reply)| match &*reply.borrow() {
             Some(Ok(Answer::Account(account))) => account.is_current(),
             Some(_) => true,
             // A hung look-up is replaced by a new one, which a recovered directory can answer.
-            None => asked.elapsed() < timeout * 2,
+            None => began.is_none_or(|began| began.elapsed() < timeout * 2),
         };
         if let Some((_, reply)) = cache.replies.get(&query).filter(is_usable) {
             return reply.clone();
         }
         let (sender, reply) = watch::channel(None);
-        cache
-            .replies
-            .insert(query.clone(), (Instant::now(), reply.clone()));
+        cache.replies.insert(query.clone(), (None, reply.clone()));
         let directory = self.clone();
         tokio::spawn(async move {
             let answer = directory.look_up(&query, timeout).await;
@@ -201,8 +223,13 @@ impl Directory {
             .threads
             .try_acquire()
             .map_err(|_| outage("too many look-ups have hung"))?;
-        let answer = hold_until_hung(slot, self.run_query(query.clone(), timeout)).await;
-        self.compare_with_earlier(query, answer.map_err(outage)?)
+        if let Some((began, _)) = self.cache().replies.get_mut(query) {
+            began.get_or_insert_with(Instant::now);
+        }
+        let answer = hold_until_hung(slot, HUNG_AFTER, self.run_query(query.clone(), timeout));
+        let answer = answer.await.map_err(outage)?;
+        self.cache().last_answer = Some(Instant::now());
+        self.compare_with_earlier(query, answer)
     }
 
     async fn run_query(&self, query: Query, timeout: Duration) -> io::Result<Answer> {
@@ -293,7 +320,7 @@ impl Directory {
         cache
             .replies
             .get(&query)
-            .is_some_and(|(asked, _)| *asked < before)
+            .is_some_and(|(began, _)| began.is_some_and(|began| began < before))
             && cache.replies.remove(&query).is_some()
     }
 
@@ -321,9 +348,14 @@ impl Directory {
     }
 }
 
-async fn hold_until_hung<T>(slot: impl Sized, work: impl Future<Output = T>) -> T {
+/// Holds `slot` while `work` runs, but no longer than `hung_after`.
+pub async fn hold_until_hung<T>(
+    slot: impl Sized,
+    hung_after: Duration,
+    work: impl Future<Output = T>,
+) -> T {
     let mut work = std::pin::pin!(work);
-    if let Ok(result) = tokio::time::timeout(HUNG_AFTER, &mut work).await {
+    if let Ok(result) = tokio::time::timeout(hung_after, &mut work).await {
         return result;
     }
     drop(slot);
@@ -334,4 +366,35 @@ fn outage(cause: impl std::fmt::Display) -> Error {
     ErrorKind::TryLater.because(format!(
         "the directory of accounts is failing ({cause}); try again later"
     ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_look_up_that_waits_behind_answered_ones_gets_more_time() {
+        let (query, timeout, now) = (Query::Uid(1), Duration::from_secs(50), Instant::now());
+        let ago = |seconds| now - Duration::from_secs(seconds);
+        for (began, last_answer, gets_more) in [
+            (None, Some(ago(1)), true),
+            (Some(ago(10)), Some(ago(1)), true),
+            (Some(ago(60)), Some(ago(1)), false),
+            (None, Some(ago(60)), false),
+            (Some(ago(10)), Some(ago(60)), false),
+            (None, None, false),
+        ] {
+            let cache = Cache {
+                replies: [(query.clone(), (began, watch::channel(None).1))].into(),
+                last_answer,
+                ..Cache::default()
+            };
+            let deadline = cache.deadline_of(&query, timeout);
+            assert_eq!(
+                deadline > Instant::now(),
+                gets_more,
+                "{began:?} {last_answer:?}"
+            );
+        }
+    }
 }

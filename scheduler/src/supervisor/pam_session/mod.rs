@@ -19,18 +19,22 @@ use multitrans_protocol::{ErrorKind, Result};
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 use tokio::process::{Child, Command};
-use tokio::sync::{oneshot, watch};
+use tokio::sync::{Semaphore, oneshot, watch};
 use tokio::time::timeout;
 
 use self::helper::{Opened, SessionSettings};
 use super::plan::{self, Descriptors, Plan};
-use crate::directory::Account;
+use crate::directory::{Account, hold_until_hung};
 
 /// How long modules get to open a session, and to close it. It is longer than a caller waits,
 /// since killing pam_mkhomedir would leave half a home.
 const MODULE_TIME: Duration = Duration::from_secs(60);
 /// How long the helper of an open session gets to start a process.
 const START_TIME: Duration = Duration::from_secs(10);
+/// How many sessions open at once, not counting those that have hung. Hundreds that shared the cores
+/// would all run out of time together.
+const MAX_OPENING: usize = 16;
+const HUNG_AFTER: Duration = Duration::from_secs(1);
 /// How long a session waits for its user's next `standard` process.
 const LINGER: Duration = Duration::from_secs(2);
 
@@ -48,6 +52,7 @@ pub struct PamSessions {
     settings: watch::Sender<PamSettings>,
     /// The sessions that take further processes, by the account's serial number.
     current: Mutex<HashMap<u64, Weak<PamSession>>>,
+    opening: Semaphore,
     /// This has a receiver for each helper that is running.
     helpers: watch::Sender<()>,
 }
@@ -66,6 +71,7 @@ impl PamSessions {
             open_files,
             settings: watch::Sender::default(),
             current: Mutex::default(),
+            opening: Semaphore::new(MAX_OPENING),
             helpers: watch::Sender::default(),
         }
     }
@@ -94,13 +100,21 @@ impl PamSessions {
                 account.user.name
             ))
         };
-        let known = self.current().get(&account.serial).and_then(Weak::upgrade);
-        let session = match known.filter(|session| session.is_usable()) {
+        let known = || {
+            let session = self.current().get(&account.serial)?.upgrade();
+            session.filter(|session| session.is_usable())
+        };
+        let slot = match known() {
+            Some(_) => None,
+            None => self.opening.acquire().await.ok(),
+        };
+        let session = match known() {
             Some(session) => session,
             None => (self.start(service, account)).map_err(|error| refuse(&error))?,
         };
         let mut opened = session.opened.clone();
-        let answer = timeout(settings.timeout, opened.wait_for(Option::is_some)).await;
+        let answer = timeout(settings.timeout, opened.wait_for(Option::is_some));
+        let answer = hold_until_hung(slot, HUNG_AFTER, answer).await;
         let outcome = |opened: &Opened| opened.as_ref().map(drop).map_err(String::clone);
         match answer.map(|answer| answer.ok().and_then(|opened| opened.as_ref().map(outcome))) {
             Ok(Some(Ok(()))) => Ok(Some(session)),
