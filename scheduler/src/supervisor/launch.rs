@@ -185,7 +185,12 @@ fn try_later(profile: &Profile, user: &User, why: &str) -> Error {
 }
 
 pub(super) fn no_task_to_spare(profile: &Profile, user: &User) -> Error {
-    try_later(profile, user, "the user, or the host, has no task to spare")
+    let cause = io::Error::from_raw_os_error(nix::libc::EAGAIN);
+    try_later(
+        profile,
+        user,
+        &format!("the user, or the host, has no task to spare ({cause})"),
+    )
 }
 
 fn c_string(text: impl AsRef<OsStr>) -> Result<CString, std::ffi::NulError> {
