@@ -84,11 +84,17 @@ fn nothing_is_lost_or_widened(client: LdapClient, outage: Outage) {
             "{kind:?}"
         );
         let inspect = || Queue::at(host.socket()).inspect(job).unwrap().info;
-        let before = inspect().due_ms;
+        // The audit trail counts the deliveries that admission has put off.
+        let put_off = || {
+            let mut lines = host.audit(None, "--tp JOB --kind refusal");
+            lines.retain(|line| line.contains(" queue "));
+            lines
+        };
+        let before = put_off();
         wait_until("a delivery to be put off", || {
             let info = inspect();
             assert_ne!(info.state, RequestState::Dead, "{:?}", info.error);
-            info.due_ms > before && info.error.is_some_and(|error| error.contains("directory"))
+            put_off() != before && info.error.is_some_and(|error| error.contains("directory"))
         });
     }
 
