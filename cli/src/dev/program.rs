@@ -102,7 +102,9 @@ impl Program {
         let directory = std::env::current_dir().unwrap_or_default();
         let name = if self.is_web_application() {
             application().map(|(module, _)| module.as_ref())
-        } else if self.is_one_of(&["cargo", "make"]) {
+        } else if self.is_one_of(&["cargo", "make"])
+            || (self.is_one_of(&["sh", "bash"]) && after("-c").is_some())
+        {
             let named = after("--bin").or(after("--example")).or(after("-p"));
             named.map(OsStr::new).or(directory.file_name())
         } else {

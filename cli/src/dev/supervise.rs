@@ -88,7 +88,9 @@ impl<'a> Supervisor<'a> {
                     describe(status)
                 ));
                 if status.exit_status() == Some(0) {
-                    say("a program that does not use the SDK needs --stdio");
+                    say(
+                        "a program that does not use the SDK needs --stdio, and a WSGI application `python -m multitrans.wsgi`",
+                    );
                 }
                 if self.watcher.is_none() {
                     return Ok(exit_code(status));

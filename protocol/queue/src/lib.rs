@@ -13,7 +13,7 @@ pub use message::{
     Scope, Settlement, XaCall, XaEnd, XaStart,
 };
 use multitrans_protocol::{Error, ErrorKind};
-pub use recovery::{BranchReceipt, Fate};
+pub use recovery::{BranchReceipt, Fate, ServerStart};
 pub use request::{
     Contents, Filter, MAX_DATA, MAX_KEY, Owner, Receipt, RequestId, RequestInfo, RequestState,
     check_size,

@@ -31,17 +31,27 @@ pub struct BranchReceipt {
     pub transaction: u64,
     /// The end of the server's log, just before the branch was prepared.
     pub position: u64,
-    /// When the server was started.
-    pub server_start: u64,
+    pub server: ServerStart,
+}
+
+/// Tells one start of a server from another. Times are in microseconds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct ServerStart {
+    pub at: u64,
+    /// When the server last started from a crash, a backup or a standby. Clean restarts keep this.
+    pub recovered_at: u64,
 }
 
 /// What a writable server knows of a branch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Fate {
-    Committed,
+    /// The start is the present one, and takes the place of that in the receipt.
+    Committed(ServerStart),
     Prepared,
     /// It was rolled back, or the server has gone back to a time before it.
     Undone,
+    /// The server has been through a recovery, and can't show how far that got.
+    Unproven,
     /// The server no longer remembers.
     Unknown,
 }

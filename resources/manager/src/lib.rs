@@ -8,7 +8,7 @@ mod recovery_call;
 mod resource_manager;
 
 pub use multitrans_queue_protocol::{
-    BranchReceipt, Fate, Fault, FaultKind, ResourceKind, ResourceSpec, XaCode, Xid,
+    BranchReceipt, Fate, Fault, FaultKind, ResourceKind, ResourceSpec, ServerStart, XaCode, Xid,
 };
 pub use recovery_call::answer_recovery_call;
 pub use resource_manager::{ResourceManager, Vote, no_role};

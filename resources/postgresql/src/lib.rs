@@ -13,22 +13,25 @@ use std::ops::{Deref, DerefMut};
 use std::time::{Duration, Instant};
 
 use multitrans_resource_manager::{
-    BranchReceipt, Fate, Fault, FaultKind, ResourceKind, ResourceManager, ResourceSpec, Vote, Xid,
+    BranchReceipt, Fate, Fault, FaultKind, ResourceKind, ResourceManager, ResourceSpec,
+    ServerStart, Vote, Xid,
 };
 
 pub use self::driver::{Pipeline, PostgresDriver, SqlRow};
 pub use self::error::SqlError;
 use self::session::{CLOSE_GUARD, Caller, Session};
 
+/// PostgreSQL resets its statistics whenever it starts with a recovery.
 const ABOUT_SERVER: &str = "SELECT current_setting('max_prepared_transactions'), system_identifier, \
-    current_database(), current_user, pg_is_in_recovery() FROM pg_control_system()";
+    current_database(), current_user, pg_is_in_recovery(), extract(epoch FROM pg_postmaster_start_time()), \
+    (SELECT coalesce(extract(epoch FROM stats_reset), 0) FROM pg_stat_archiver) FROM pg_control_system()";
 /// Makes a commit wait for the disk and for any synchronous standby. The value is always set for
 /// the session, since COMMIT PREPARED comes after the end of a `SET LOCAL`.
 const SYNCHRONOUS_COMMIT: &str = "pg_catalog.set_config('synchronous_commit', \
     CASE WHEN pg_catalog.current_setting('synchronous_commit') IN ('off', 'local') THEN 'on' \
     ELSE pg_catalog.current_setting('synchronous_commit') END, false)";
 const ABOUT_BRANCH: &str = "pg_catalog.pg_current_xact_id_if_assigned(), pg_catalog.pg_current_wal_insert_lsn() - '0/0', \
-    extract(epoch FROM pg_catalog.pg_postmaster_start_time()), current_user";
+    current_user";
 /// Leaves the branch to the login, so that recovery needs no caller's role, and no caller can end
 /// it. Deferred triggers run first, while the role is still the caller's.
 const LEAVE_ROLE: &str = "SET CONSTRAINTS ALL IMMEDIATE; RESET ROLE;";
@@ -43,6 +46,7 @@ const MAY_HAVE_WRITTEN: &str = "SELECT pg_catalog.count(*) FROM pg_catalog.pg_lo
 pub struct PostgresResource<D> {
     driver: D,
     role: String,
+    server: ServerStart,
     session: Session,
     caller: Caller,
     /// When the TP got the open branch, until we begin to end it.
@@ -59,6 +63,7 @@ impl<D: PostgresDriver> PostgresResource<D> {
         Self {
             driver,
             role: String::new(),
+            server: ServerStart::default(),
             session: Session::default(),
             caller: Caller::default(),
             working_since: None,
@@ -80,7 +85,7 @@ impl<D: PostgresDriver> PostgresResource<D> {
     }
 
     /// Returns the row for [`Self::receipt`]. It fails in a transaction that has failed or ended.
-    fn check_branch(&mut self) -> Result<[String; 5], Fault> {
+    fn check_branch(&mut self) -> Result<[String; 4], Fault> {
         let failure = self
             .driver
             .failure()
@@ -96,8 +101,8 @@ impl<D: PostgresDriver> PostgresResource<D> {
     }
 
     /// There is one if the transaction has written anything.
-    fn receipt(&mut self, xid: &Xid, about: [String; 5]) -> Result<Option<BranchReceipt>, Fault> {
-        let [transaction, position, server_start, role, _] = about;
+    fn receipt(&mut self, xid: &Xid, about: [String; 4]) -> Result<Option<BranchReceipt>, Fault> {
+        let [transaction, position, role, _] = about;
         self.owners.clear();
         if !self.caller.has_role {
             self.note_owner(xid, role);
@@ -108,7 +113,7 @@ impl<D: PostgresDriver> PostgresResource<D> {
         Ok(Some(BranchReceipt {
             transaction: number(&transaction)?,
             position: number(&position)?,
-            server_start: microseconds(&server_start)?,
+            server: self.server,
         }))
     }
 
@@ -178,7 +183,19 @@ impl<D: PostgresDriver> ResourceManager for PostgresResource<D> {
         // Recovery may be a superuser, and must not run functions that the database's owner has
         // put in the place of built-in ones. A TP's first transaction resets this.
         self.run("SET search_path = pg_catalog, pg_temp")?;
-        let [slots, system, database, role, is_standby] = row(&mut self.driver, ABOUT_SERVER)?;
+        let [
+            slots,
+            system,
+            database,
+            role,
+            is_standby,
+            started,
+            recovered,
+        ] = row(&mut self.driver, ABOUT_SERVER)?;
+        self.server = ServerStart {
+            at: microseconds(&started)?,
+            recovered_at: microseconds(&recovered)?,
+        };
         if is_standby == "t" {
             return Err(FaultKind::Unreachable
                 .because("the server is a standby; promote it, or name the primary too"));
@@ -300,23 +317,26 @@ impl<D: PostgresDriver> ResourceManager for PostgresResource<D> {
         Ok(xids)
     }
 
-    /// The first query fails on a standby. Its last column is where a server's own part of the log
-    /// begins, at the latest.
+    /// A server that has lost the end of its log gives transaction numbers out again. So its word on
+    /// a number counts only once its log is known to reach past the branch.
     fn fate(&mut self, receipt: &BranchReceipt) -> Result<Fate, Fault> {
-        let [_, server_start, inherited] = row(
-            &mut self.driver,
-            "SELECT pg_current_wal_insert_lsn(), extract(epoch FROM pg_postmaster_start_time()), \
-             coalesce(pg_last_wal_replay_lsn(), pg_current_wal_insert_lsn()) - '0/0'",
-        )?;
-        if microseconds(&server_start)? != receipt.server_start
-            && number(&inherited)? <= receipt.position
-        {
-            return Ok(Fate::Undone);
+        // This fails on a standby. The second value is NULL unless this start had a recovery.
+        let ends = "SELECT pg_current_wal_insert_lsn() - '0/0', pg_last_wal_replay_lsn() - '0/0'";
+        let [end, replayed] = row(&mut self.driver, ends)?;
+        // A receipt of the queue's format 1 names no start.
+        if ![self.server.at, 0].contains(&receipt.server.at) {
+            let inherited = if replayed.is_empty() { &end } else { &replayed };
+            if number(inherited)? <= receipt.position {
+                return Ok(Fate::Undone);
+            }
+            if replayed.is_empty() && self.server.recovered_at != receipt.server.recovered_at {
+                return Ok(Fate::Unproven);
+            }
         }
         let query = format!("SELECT pg_xact_status('{}')", receipt.transaction);
         match self.driver.query(&query) {
             Ok(mut rows) => Ok(match columns(rows.pop().unwrap_or_default())? {
-                [status] if status == "committed" => Fate::Committed,
+                [status] if status == "committed" => Fate::Committed(self.server),
                 [status] if status == "in progress" => Fate::Prepared,
                 [status] if status == "aborted" => Fate::Undone,
                 _ => Fate::Unknown,

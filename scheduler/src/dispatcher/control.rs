@@ -27,21 +27,38 @@ impl Dispatcher {
             (class.name, class.settings) = (name, settings);
         }
         let (mut old, mut changed) = (std::mem::take(&mut self.specs), Vec::new());
+        let mut pending = std::mem::take(&mut self.templates.pending);
         for spec in specs {
-            if old
-                .remove(&spec.tp.id)
-                .is_none_or(|old| old.tp.version != spec.tp.version)
-            {
-                self.policy.class(spec.tp.id.class).set_tp(spec.tp.clone());
-                changed.push(spec.clone());
+            let current = old.remove(&spec.tp.id);
+            match current.filter(|it| {
+                it.tp.version == spec.tp.version || self.can_serve_meanwhile(it, &spec)
+            }) {
+                Some(current) if current.tp.version != spec.tp.version => {
+                    let earlier = pending.remove(&spec.tp.id);
+                    if earlier.is_none_or(|it| it.tp.version != spec.tp.version) {
+                        changed.push(spec.clone());
+                    }
+                    self.templates.pending.insert(spec.tp.id, spec);
+                    self.specs.insert(current.tp.id, current);
+                }
+                Some(_) => drop(self.specs.insert(spec.tp.id, spec)),
+                None => {
+                    changed.push(spec.clone());
+                    self.install(spec);
+                }
             }
-            self.specs.insert(spec.tp.id, spec);
         }
         self.renew_templates(&changed);
         self.revalidate();
         for id in old.into_keys() {
             self.policy.class(id.class).remove_tp(id, self.now);
         }
+    }
+
+    /// Makes this the version of its TP that new shells get, and outdates the others.
+    pub(super) fn install(&mut self, spec: Arc<LaunchSpec>) {
+        self.policy.class(spec.tp.id.class).set_tp(spec.tp.clone());
+        self.specs.insert(spec.tp.id, spec);
     }
 
     /// Installs a version of a TP whose ceiling has grown to include a new caller.

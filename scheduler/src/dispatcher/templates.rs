@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 
 use super::Dispatcher;
 use crate::launch_spec::LaunchSpec;
-use crate::policy::{Pool, ShellId, Time, TpId};
+use crate::policy::{Pool, ShellId, Time, TpId, TpKind};
 use crate::supervisor::{Role, Template};
 
 struct Record {
@@ -36,6 +36,8 @@ impl Record {
 #[derive(Default)]
 pub struct Templates {
     running: Vec<Record>,
+    /// The new versions that take over once their templates are ready.
+    pub pending: FxHashMap<TpId, Arc<LaunchSpec>>,
     /// Why a TP's latest template has failed to start, until one succeeds.
     pub failures: FxHashMap<TpId, String>,
 }
@@ -47,12 +49,29 @@ impl Templates {
 }
 
 impl Dispatcher {
+    /// Whether `current` is to go on until the template of `next` is ready, which it may never be. The
+    /// policy does the same for shells that users share.
+    pub(super) fn can_serve_meanwhile(&self, current: &LaunchSpec, next: &LaunchSpec) -> bool {
+        let is_ready = |it: &Record| {
+            (it.spec.tp.id, it.spec.tp.version) == (current.tp.id, current.tp.version)
+                && !it.is_retired
+                && !it.template.is_starting()
+        };
+        next.profile.preload
+            && next.tp.kind != TpKind::Shared
+            && self.templates.running.iter().any(is_ready)
+    }
+
     /// Retires the templates of older versions, and starts those of new ones, so that no first
     /// caller waits for the start-up.
     pub(super) fn renew_templates(&mut self, changed: &[Arc<LaunchSpec>]) {
         for record in &mut self.templates.running {
-            let current = self.specs.get(&record.spec.tp.id);
-            record.is_retired |= current.is_none_or(|it| it.tp.version != record.spec.tp.version);
+            let wanted =
+                [&self.specs, &self.templates.pending].map(|specs| specs.get(&record.spec.tp.id));
+            record.is_retired |= !wanted
+                .into_iter()
+                .flatten()
+                .any(|it| it.tp.version == record.spec.tp.version);
         }
         (self.templates.failures).retain(|id, _| self.specs.contains_key(id));
         for spec in changed {
@@ -71,7 +90,9 @@ impl Dispatcher {
         ceiling: usize,
     ) -> io::Result<Arc<Template>> {
         let fits = |it: &&mut Record| {
-            !it.is_retired && (it.spec.tp.id, it.ceiling) == (spec.tp.id, ceiling)
+            !it.is_retired
+                && (it.spec.tp.id, it.spec.tp.version, it.ceiling)
+                    == (spec.tp.id, spec.tp.version, ceiling)
         };
         if let Some(record) = self.templates.running.iter_mut().find(fits) {
             // A recycled shell would gain nothing from a template whose state is as old as its own.
@@ -111,11 +132,20 @@ impl Dispatcher {
     }
 
     pub(super) fn template_is_ready(&mut self, id: ShellId, pid: u32) {
-        if let Some(record) = self.templates.running.iter().find(|it| it.id == id) {
-            record.template.set_ready(pid);
-            if !record.is_retired {
-                self.templates.failures.remove(&record.spec.tp.id);
-            }
+        let Some(record) = self.templates.running.iter().find(|it| it.id == id) else {
+            return;
+        };
+        record.template.set_ready(pid);
+        let (tp, version) = (record.spec.tp.id, record.spec.tp.version);
+        let pending = self.templates.pending.get(&tp).cloned();
+        if record.is_retired || pending.as_ref().is_some_and(|it| it.tp.version != version) {
+            return;
+        }
+        self.templates.failures.remove(&tp);
+        if let Some(spec) = pending {
+            self.templates.pending.remove(&tp);
+            self.install(spec);
+            self.renew_templates(&[]);
         }
     }
 
@@ -176,7 +206,9 @@ impl Dispatcher {
                     (false, true) => ShellState::Preloading,
                     (false, false) => ShellState::Template,
                 },
-                outdated: record.is_retired,
+                outdated: record.is_retired
+                    || (self.templates.pending.get(&record.spec.tp.id))
+                        .is_some_and(|it| it.tp.version != record.spec.tp.version),
                 pinned_to: None,
                 age: self.now.saturating_sub(record.created_at),
                 conversations: 0,

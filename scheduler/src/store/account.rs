@@ -159,11 +159,11 @@ fn hand_over(
         );
         fchown(&file, Some(id), Some(id))?;
     }
-    file.set_permissions(Permissions::from_mode(if metadata.is_dir() {
-        0o700
-    } else {
-        0o600
-    }))?;
+    // The queue takes a needless change of a file for a sign that a backup was copied over it.
+    let mode = if metadata.is_dir() { 0o700 } else { 0o600 };
+    if metadata.mode() & 0o7777 != mode {
+        file.set_permissions(Permissions::from_mode(mode))?;
+    }
     if metadata.is_dir() {
         let directory = OwnedFd::from(file);
         for entry in Dir::read_from(&directory)? {

@@ -21,7 +21,7 @@ pub struct Recovery {
     /// The profile's resources, once they are known.
     resources: Option<Vec<ResourceSpec>>,
     /// Why work since the last sync point has been outside any transaction.
-    /// The request's last sync point was a commit.
+    /// The program has committed, and has enlisted and put nothing since.
     has_committed: bool,
     unprotected: Option<Failure>,
 }
@@ -44,6 +44,7 @@ impl Recovery {
     }
 
     pub fn open(&mut self, request: &mut Transaction<'_>) -> Result<&mut RawSyncpoint> {
+        self.has_committed = false;
         if !self.syncpoint.is_open() {
             self.syncpoint.start(request)?;
         }

@@ -9,7 +9,7 @@ use std::collections::HashSet;
 use multitrans_queue_protocol::recovery::{RecoveryAnswer, RecoveryCall};
 use multitrans_queue_protocol::{Fate, Fault, FaultKind, XaCode, Xid};
 
-use crate::coordinator::{Finding, Part, Resolution};
+use crate::coordinator::{Finding, Part, Resolution, UNPROVEN};
 
 /// The coordinator, behind its store. Each call returns once what it saw or did is on disk.
 pub trait Log {
@@ -145,7 +145,8 @@ impl<A: FnMut(RecoveryCall) -> Result<RecoveryAnswer, Fault>, L: Log> Pass<'_, A
         for part in parts {
             match self.fate(&part)? {
                 None => gone.push(part.transaction),
-                Some(Fate::Committed) => committed.push(part.transaction),
+                Some(Fate::Committed(_)) => committed.push(part.transaction),
+                Some(Fate::Unproven) => self.damaged(part.transaction, &format!("{UNPROVEN}, and so may have lost its branch"))?,
                 // A pooler has passed the scan to another server.
                 Some(Fate::Prepared) => {}
                 Some(Fate::Undone) => self.damaged(
@@ -160,16 +161,32 @@ impl<A: FnMut(RecoveryCall) -> Result<RecoveryAnswer, Fault>, L: Log> Pass<'_, A
     }
 
     fn look_for_losses(&mut self, confirmed: impl Iterator<Item = Part>) -> Result<(), Fault> {
-        let mut lost = Vec::new();
+        let (mut lost, mut unproven, mut kept, mut start) =
+            (Vec::new(), Vec::new(), Vec::new(), None);
         for part in confirmed {
-            if self.fate(&part)? == Some(Fate::Undone) {
-                lost.push(part.transaction);
+            match self.fate(&part)? {
+                Some(Fate::Undone) => lost.push(part.transaction),
+                Some(Fate::Unproven) => unproven.push(part.transaction),
+                Some(Fate::Committed(server))
+                    if part.receipt.is_some_and(|it| it.server != server) =>
+                {
+                    start = Some(server);
+                    kept.push(part.transaction);
+                }
+                _ => {}
             }
         }
-        match lost.is_empty() {
-            true => Ok(()),
-            false => self.log.record(Finding::Lost(lost)),
+        for (transactions, is_certain) in [(lost, true), (unproven, false)] {
+            if !transactions.is_empty() {
+                self.log.record(Finding::Lost {
+                    transactions,
+                    is_certain,
+                })?;
+            }
         }
+        start.map_or(Ok(()), |server| {
+            self.log.record(Finding::Kept(kept, server))
+        })
     }
 
     fn damaged(&mut self, transaction: String, what: &str) -> Result<(), Fault> {

@@ -3,6 +3,8 @@
 use std::fs;
 use std::time::{Duration, Instant};
 
+use rustix::process::{Pid, Signal, kill_process};
+
 use crate::{Database, Postgres, Server, TEST_TIMEOUT};
 
 /// Two servers at fixed addresses, of which either may be the primary.
@@ -74,6 +76,14 @@ impl Replicated {
         assert_eq!(self.standby().sql("SELECT pg_promote()"), ["t"]);
         self.primary = 1 - self.primary;
         self.rebuild_standby();
+    }
+
+    /// Shuts the primary down in order, and starts it again.
+    pub fn restart_cleanly(&mut self) {
+        let mut process = self.servers[self.primary].0.process.take().unwrap();
+        kill_process(Pid::from_child(&process), Signal::INT).unwrap();
+        process.wait().unwrap();
+        self.restart();
     }
 
     fn rebuild_standby(&mut self) {

@@ -187,6 +187,8 @@ fn a_durable_request_is_still_held_after_cmdeal() {
         serve_and_then("srrcmit; mtput 0 SHIP ink; srrcmit").unwrap(),
         "sold"
     );
+    let forgotten = serve_and_then("srrcmit; mtput 0 SHIP undone; atbrtrn");
+    assert_mentions!(forgotten.unwrap_err(), "did not call SRRCMIT");
     let backed_out = serve_and_then("mtput 0 SHIP undone; srrback; atbrtrn");
     assert_mentions!(backed_out.unwrap_err(), "called SRRBACK");
     assert_eq!(shipments(&host), ["alice ink"]);

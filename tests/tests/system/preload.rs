@@ -297,6 +297,28 @@ fn a_templates_death_or_a_reload_disturbs_no_conversation() {
 
 #[test]
 #[cfg_attr(not(root), ignore = "needs root")]
+fn a_version_whose_start_up_fails_leaves_the_old_one_serving() {
+    for schedule in ["per-user", "standard"] {
+        let host = Host::create();
+        preloaded(&host, "TP", schedule, &[], "");
+        let _scheduler = host.serve();
+        let (old, warm) = (template(&host), pid_for(&host, ALICE));
+        let is_warm = || pid_for(&host, ALICE) == warm;
+
+        preloaded(&host, "TP", schedule, &["exit 3"], "");
+        for command in [&["reload"][..], &["restart", "TP"]] {
+            assert_mentions!(host.run(None, command).fails_with(1), "status 3");
+            assert_eq!(host.call(BOB, "TP", "user").succeeds().trim(), "bob");
+            assert_eq!((template(&host), is_warm()), (old, schedule == "per-user"));
+        }
+        preloaded(&host, "TP", schedule, &[], "");
+        host.run(None, &["reload"]).succeeds();
+        assert!(template(&host) != old && !is_warm());
+    }
+}
+
+#[test]
+#[cfg_attr(not(root), ignore = "needs root")]
 fn no_request_is_lost_while_templates_are_killed() {
     let host = Host::create();
     preloaded(&host, "TP", "standard", &[], "");

@@ -1,9 +1,12 @@
 //! What recovery reports of a resource, and what follows from it.
 
-use multitrans_queue_protocol::PreparedBranch;
+use multitrans_queue_protocol::{PreparedBranch, ServerStart};
 
 use super::records::confirmed_name;
-use super::{Coordinator, Decision, Write};
+use super::{Coordinator, Decision, Record, Write};
+
+pub const UNPROVEN: &str =
+    "has been restored, promoted or through a crash, and restarted before recovery could check it";
 
 /// What a pass of recovery has learned about transactions at its resource.
 #[derive(Clone, Debug, PartialEq)]
@@ -21,8 +24,13 @@ pub enum Finding {
         transaction: String,
         what: String,
     },
-    /// The resource had confirmed these commits, and no longer has them.
-    Lost(Vec<String>),
+    /// The resource had confirmed these commits, and no longer has them, or can't show that it has.
+    Lost {
+        transactions: Vec<String>,
+        is_certain: bool,
+    },
+    /// The resource had confirmed these commits before its present start, and still has them.
+    Kept(Vec<String>, ServerStart),
 }
 
 /// What to tell the operator. `what` goes on from the resource's name.
@@ -46,7 +54,30 @@ impl Coordinator {
             damage.push(Damage { transactions, what });
         };
         match finding {
-            Finding::Committed(names) => names.iter().for_each(|name| self.confirm(name, there)),
+            Finding::Committed(names) => {
+                let mut writes = Vec::new();
+                for name in names {
+                    self.confirm(&name, there);
+                    // Another host must not find a suspect branch gone, and take that for damage.
+                    let suspect = self
+                        .decisions
+                        .get(&name)
+                        .filter(|it| !it.suspect.is_empty());
+                    writes.extend(
+                        suspect.map(|it| (name.clone(), Some(Record::Decision(it.clone())))),
+                    );
+                }
+                return (damage, writes);
+            }
+            Finding::Kept(transactions, server) => {
+                let record = confirmed_name(resource);
+                let parts = self.confirmed.entry(record.clone()).or_default().iter_mut();
+                let kept = parts.filter(|part| transactions.contains(&part.transaction));
+                kept.flat_map(|part| &mut part.receipt)
+                    .for_each(|receipt| receipt.server = server);
+                self.changed_confirmed.insert(record);
+                return (damage, self.flush(now));
+            }
             Finding::Gone(names) => {
                 for name in names {
                     let is_suspect = |decision: &Decision| {
@@ -83,15 +114,21 @@ impl Coordinator {
                 return (damage, Vec::from_iter(self.suspect(&transaction, resource)));
             }
             Finding::Damaged { transaction, what } => give_up(self, transaction, what),
-            Finding::Lost(transactions) => {
+            Finding::Lost {
+                transactions,
+                is_certain,
+            } => {
                 let record = confirmed_name(resource);
                 let parts = self.confirmed.entry(record.clone()).or_default();
                 parts.retain(|part| !transactions.contains(&part.transaction));
                 self.changed_confirmed.insert(record);
-                let what = format!(
-                    "has lost commits that it had confirmed, in a failover or a restore: at least {}",
-                    transactions.len()
-                );
+                let what = match is_certain {
+                    true => format!(
+                        "has lost commits that it had confirmed, in a failover or a restore: at least {}",
+                        transactions.len()
+                    ),
+                    false => format!("{UNPROVEN}, and so may have lost its last commits"),
+                };
                 damage.push(Damage { transactions, what });
             }
         }

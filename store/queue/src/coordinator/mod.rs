@@ -16,7 +16,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use multitrans_queue_protocol::commit::CommitReport;
 use multitrans_queue_protocol::{PreparedBranch, Xid};
 
-pub use self::findings::{Damage, Finding};
+pub use self::findings::{Damage, Finding, UNPROVEN};
 pub use self::name::{Name, RequestTag, base_36};
 pub use self::outcomes::Outcome;
 use self::outcomes::{MAX_RANGES, Outcomes};
@@ -94,7 +94,10 @@ impl Coordinator {
         self.live_runs.insert(run);
     }
 
-    pub fn ended(&mut self, run: &str) {
+    pub fn ended(&mut self, run: &str, commits: u64) {
+        self.complete_runs
+            .entry(run.to_owned())
+            .and_modify(|bound| *bound = commits);
         self.live_runs.remove(run);
     }
 
@@ -302,7 +305,7 @@ fn newest(parts: &[Part]) -> Vec<Part> {
     let mut counts = HashMap::new();
     let mut kept = Vec::new();
     for part in parts.iter().rev() {
-        let start = part.receipt.map(|receipt| receipt.server_start);
+        let start = part.receipt.map(|receipt| receipt.server);
         if counts.len() < CONFIRMED_STARTS || counts.contains_key(&start) {
             let count = counts.entry(start).or_insert(0);
             *count += 1;

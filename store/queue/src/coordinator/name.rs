@@ -19,8 +19,8 @@ pub struct Name<'a> {
     pub run: &'a str,
     /// Counts the run's transactions.
     pub number: u64,
-    /// How many commits the store had made when the transaction began. A store that ended the run
-    /// with fewer has been restored.
+    /// The store's count of commits when the transaction began. A store that ended the run at a
+    /// lower count has been restored.
     pub commits: u64,
     /// The durable request that the transaction consumes.
     pub request: Option<RequestTag>,

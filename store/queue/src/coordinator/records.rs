@@ -1,6 +1,6 @@
 //! What the coordinator keeps in the store. A change here needs a new `FORMAT` there.
 
-use multitrans_queue_protocol::{BranchReceipt, PreparedBranch};
+use multitrans_queue_protocol::{BranchReceipt, PreparedBranch, ServerStart};
 use serde::{Deserialize, Serialize};
 
 use super::outcomes::{Range, RangeKey};
@@ -65,7 +65,7 @@ impl From<DecisionOfFormat1> for Record {
             receipt: number.map(|transaction| BranchReceipt {
                 transaction,
                 position: 0,
-                server_start: 0,
+                server: ServerStart::default(),
             }),
         };
         Self::Decision(Decision::of(

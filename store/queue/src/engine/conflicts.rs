@@ -1,7 +1,7 @@
 //! Repeats a delivery whose transaction has lost a conflict.
 //!
-//! The request stays held meanwhile and keeps its place among those under way, so it is not
-//! overtaken, and fewer compete with each round.
+//! The request stays held meanwhile and keeps its place among its user's, so it is not overtaken,
+//! and fewer compete with each round. Other users' requests go on.
 
 use multitrans_profiles::QueuePolicy;
 
@@ -16,6 +16,7 @@ pub const MAX_CONFLICTS: u32 = 100;
 /// rivals as a TP can have deliveries.
 const MAX_BACKOFF_FACTOR: u64 = 256;
 const MAX_BACKOFF_MS: u64 = 10_000;
+const MAX_KEPT_COUNTS: usize = 65_536;
 
 /// A delivery between two tries.
 pub struct Conflicted {
@@ -48,16 +49,44 @@ impl Engine {
             .min(MAX_BACKOFF_FACTOR);
         let wait = u64::from_ne_bytes(crate::random()) % (took * factor).min(MAX_BACKOFF_MS);
         let retry_ms = self.now() + 1 + wait;
+        self.requests.subqueues.set_resting(delivery.tp(), true);
         self.conflicted.push(Conflicted { retry_ms, delivery });
         Ok(())
     }
 
+    /// Ends the rest of at most `limit` chosen deliveries, and returns them.
+    pub(super) fn take_conflicted(
+        &mut self,
+        limit: usize,
+        chosen: impl Fn(&Conflicted) -> bool,
+    ) -> Vec<Delivery> {
+        let taken = self.conflicted.extract_if(.., |it| chosen(it)).take(limit);
+        let wake = |it: Conflicted| {
+            self.requests.subqueues.set_resting(it.delivery.tp(), false);
+            it.delivery
+        };
+        taken.map(wake).collect()
+    }
+
     pub(super) fn repeat_conflicted(&mut self) -> StoreResult<()> {
         let now = self.now();
-        for due in Vec::from_iter(self.conflicted.extract_if(.., |it| it.retry_ms <= now)) {
-            let record = self.requests.read(due.delivery.request)?;
-            self.deliver(record, due.delivery.conflicts);
+        for delivery in self.take_conflicted(self.room_for_deliveries(), |it| it.retry_ms <= now) {
+            let record = self.requests.read(delivery.request)?;
+            self.deliver(record, delivery.conflicts);
         }
         Ok(())
+    }
+
+    /// Keeps a request's count of conflicts over an outage. A request that crashes its database would
+    /// otherwise never reach the limit.
+    pub(super) fn keep_conflicts(&mut self, delivery: &Delivery) {
+        if delivery.conflicts > 0 {
+            self.earlier_conflicts
+                .insert(delivery.request, delivery.conflicts);
+        }
+        // A request that is cancelled meanwhile leaves its count behind.
+        if self.earlier_conflicts.len() > MAX_KEPT_COUNTS {
+            self.earlier_conflicts.pop_first();
+        }
     }
 }

@@ -63,6 +63,10 @@ enum Progress {
 }
 
 impl Delivery {
+    pub fn tp(&self) -> &str {
+        &self.subqueue.0
+    }
+
     pub fn policy(&self) -> Option<&QueuePolicy> {
         self.profile.get().map(|profile| &profile.queue)
     }
@@ -80,21 +84,27 @@ impl Engine {
         self.deliveries.len()
     }
 
+    pub(super) fn room_for_deliveries(&self) -> usize {
+        match self.delivering {
+            true => MAX_DELIVERIES.saturating_sub(self.deliveries.len()),
+            false => 0,
+        }
+    }
+
     pub(super) fn start_deliveries(&mut self) -> StoreResult<()> {
         let catalog = self.requests.catalog.clone();
         let shells = |tp: &str| match catalog.recipients.get(tp) {
             Some(Recipient::Shells(max_shells)) => (*max_shells).min(MAX_DELIVERIES as u32 / 4),
             Some(Recipient::Consumers(_)) | None => 0,
         };
-        if self.delivering {
-            self.repeat_conflicted()?;
-        }
-        while self.delivering && self.deliveries.len() + self.conflicted.len() < MAX_DELIVERIES {
+        self.repeat_conflicted()?;
+        while self.room_for_deliveries() > 0 {
             let Some(record) = self.requests.claim(&DELIVERY, shells)? else {
                 return Ok(());
             };
             (self.requests.subqueues).started(&record.info.tp, record.info.owner.uid);
-            self.deliver(record, 0);
+            let conflicts = self.earlier_conflicts.remove(&record.info.id);
+            self.deliver(record, conflicts.unwrap_or(0));
         }
         self.requests.refill()
     }
@@ -134,14 +144,13 @@ impl Engine {
         &mut self,
         chosen: impl Fn(RequestId) -> bool,
     ) -> StoreResult<()> {
-        let running = self.deliveries.extract_if(|_, it| chosen(it.request));
-        let paused = self
-            .conflicted
-            .extract_if(.., |it| chosen(it.delivery.request));
-        let withdrawn = running
-            .map(|(_, it)| it)
-            .chain(paused.map(|it| it.delivery));
-        for delivery in Vec::from_iter(withdrawn) {
+        let mut withdrawn = self.take_conflicted(usize::MAX, |it| chosen(it.delivery.request));
+        withdrawn.extend(
+            self.deliveries
+                .extract_if(|_, it| chosen(it.request))
+                .map(|(_, it)| it),
+        );
+        for delivery in withdrawn {
             self.stop_counting(&delivery, false);
             self.requests.release(delivery.request)?;
         }
@@ -216,6 +225,15 @@ impl Engine {
         self.conclude_delivery(token)
     }
 
+    fn note_outage(&mut self, delivery: &Delivery, is_outage: bool) {
+        let tp = delivery.tp();
+        if !is_outage {
+            self.outages.remove(tp);
+        } else if self.outages.insert(tp.to_owned()) {
+            tracing::warn!(tp, "durable requests wait for a database");
+        }
+    }
+
     /// Corrects the cause for which the session's last transaction was backed out.
     pub(super) fn excuse_delivery(&mut self, session: QueueSessionId, excuse: Cause) {
         for delivery in self
@@ -275,7 +293,21 @@ impl Engine {
             (Progress::BackedOut { reason, .. }, _) => DeliveryOutcome::Failed(reason.clone()),
             (_, ending) => ending.expect("checked above"),
         };
-        self.stop_counting(&delivery, matches!(ending, DeliveryOutcome::NotRun(_)));
+        let has_not_run = matches!(ending, DeliveryOutcome::NotRun(_));
+        self.stop_counting(&delivery, has_not_run);
+        if has_not_run {
+            self.keep_conflicts(&delivery);
+        }
+        self.note_outage(
+            &delivery,
+            matches!(
+                delivery.progress,
+                Progress::BackedOut {
+                    cause: Cause::Outage,
+                    ..
+                }
+            ),
+        );
         // What the TP sent before its commit belongs to the reply too.
         if let Progress::Consumed {
             reply_length: Some(stored),

@@ -19,8 +19,8 @@ impl Engine {
                     self.apply_transaction_record(name, value.as_deref())?
                 }
                 ChangeEvent::Joined(run) => self.coordinator.joined(run),
-                ChangeEvent::Ended(run) => {
-                    self.coordinator.ended(&run);
+                ChangeEvent::Ended(run, commits) => {
+                    self.coordinator.ended(&run, commits);
                     self.scan_all_soon();
                 }
             }

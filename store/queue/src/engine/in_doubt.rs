@@ -1,5 +1,7 @@
 //! What is left to recovery or to the operator.
 
+use std::collections::BTreeSet;
+
 use multitrans_protocol::ErrorKind;
 use multitrans_queue_protocol::{InDoubt, InDoubtKind, RequestState, Settlement, XaCode};
 use serde::{Deserialize, Serialize};
@@ -22,7 +24,8 @@ fn requests_of(transactions: &[String]) -> String {
     let ids = transactions
         .iter()
         .filter_map(|name| Name::parse(name)?.request);
-    let ids = Vec::from_iter(ids.map(|request| request.id().to_string()));
+    let ids = BTreeSet::from_iter(ids.map(|request| request.id()));
+    let ids = Vec::from_iter(ids.iter().map(u64::to_string));
     match ids.len() {
         0 => String::new(),
         1 => format!(" (request {})", ids[0]),
@@ -36,7 +39,10 @@ impl Engine {
         self.coordinator.expected(resource)
     }
 
-    pub fn record(&mut self, resource: &str, finding: Finding) -> StoreResult<()> {
+    pub fn record(&mut self, resource: &str, mut finding: Finding) -> StoreResult<()> {
+        if let Finding::Gone(names) = &mut finding {
+            self.retain_long_gone(resource, names);
+        }
         let (damage, writes) = self.coordinator.record(resource, finding, self.now());
         self.write_for_coordinator(writes)?;
         damage

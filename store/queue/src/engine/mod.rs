@@ -26,7 +26,7 @@ mod tests;
 mod transactions;
 mod unknown;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use multitrans_protocol::Error;
@@ -117,6 +117,9 @@ pub struct Engine {
     /// The deliveries under way, by the token that each conversation carries.
     deliveries: HashMap<u128, Delivery>,
     conflicted: Vec<Conflicted>,
+    earlier_conflicts: BTreeMap<RequestId, u32>,
+    /// The TPs whose last delivery met an outage of a database.
+    outages: BTreeSet<String>,
     delivering: bool,
     checkouts: HashMap<RequestId, Checkout>,
     waiting_consumers: HashMap<QueueSessionId, (String, Waiter)>,
@@ -151,6 +154,8 @@ impl Engine {
             requests,
             deliveries: HashMap::new(),
             conflicted: Vec::new(),
+            earlier_conflicts: BTreeMap::new(),
+            outages: BTreeSet::new(),
             delivering: true,
             checkouts: HashMap::new(),
             waiting_consumers: HashMap::new(),
@@ -250,7 +255,10 @@ impl Engine {
             )
             .chain(self.branches.values().filter_map(|branch| branch.deadline))
             .chain(self.checkouts.values().map(|checkout| checkout.deadline))
-            .chain((self.conflicted.iter().map(|it| it.retry_ms)).filter(|_| self.delivering))
+            .chain(
+                (self.conflicted.iter().map(|it| it.retry_ms))
+                    .filter(|_| self.room_for_deliveries() > 0),
+            )
             .chain(self.scans.values().filter_map(Scan::due))
             .min()
     }

@@ -3,12 +3,15 @@
 use std::collections::HashMap;
 
 use multitrans_protocol::ErrorKind;
+use multitrans_queue_protocol::{PreparedBranch, ServerStart};
 
 use super::{Effect, Engine, EngineResult, QueueSessionId, Waiter};
 use crate::catalog::millis;
 
 const MIN_GAP_MS: u64 = 100;
 const GAP_AFTER_FAILURE_MS: u64 = 2000;
+/// How long another host gets to record that it has committed a branch.
+const OTHER_HOSTS_MS: u64 = 2000;
 
 #[derive(Default)]
 pub struct Scan {
@@ -24,6 +27,10 @@ pub struct Scan {
     pub is_reached: bool,
     /// Why the last scan failed.
     pub failure: Option<String>,
+    /// The start of the server on which a branch was last prepared.
+    server: Option<ServerStart>,
+    /// Since when each awaited branch has been missing from the scans.
+    gone: HashMap<String, u64>,
     waiters: HashMap<QueueSessionId, Waiter>,
 }
 
@@ -54,6 +61,36 @@ impl Engine {
 
     pub(super) fn scan_all_soon(&mut self) {
         self.scans.values_mut().for_each(Scan::schedule_soon);
+    }
+
+    /// A server that has been started anew may have lost commits, which a scan finds out.
+    pub(super) fn note_server(&mut self, branch: &PreparedBranch) {
+        if let (Some(scan), Some(receipt)) = (self.scans.get_mut(&branch.resource), branch.receipt)
+            && scan
+                .server
+                .replace(receipt.server)
+                .is_some_and(|last| last != receipt.server)
+        {
+            scan.schedule_soon();
+        }
+    }
+
+    /// Keeps those of the missing branches that no other host can have only just committed.
+    pub(super) fn retain_long_gone(&mut self, resource: &str, names: &mut Vec<String>) {
+        let now = self.now();
+        if let Some(scan) = self.scans.get_mut(resource).filter(|_| self.is_shared) {
+            let since = |name: &String| {
+                (
+                    name.clone(),
+                    scan.gone.get(name).map_or(now, |at| now.min(*at)),
+                )
+            };
+            scan.gone = names.iter().map(since).collect();
+            names.retain(|name| scan.gone[name] + OTHER_HOSTS_MS <= now);
+            if names.len() < scan.gone.len() {
+                scan.gap_ms = scan.gap_ms.min(OTHER_HOSTS_MS);
+            }
+        }
     }
 
     pub(super) fn start_scans(&mut self) {

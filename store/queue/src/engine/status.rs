@@ -48,6 +48,11 @@ impl Engine {
                 false => format!("recovery can't reach the resource {name}, so no transaction may use it ({failure})"),
             })
         });
+        let waiting = self
+            .outages
+            .iter()
+            .filter(|tp| self.requests.subqueues.has_requests_for(tp));
+        let waiting = waiting.map(|tp| format!("durable requests for {tp} wait for a database, and `multitrans queue list` says why"));
         let is_harmed =
             !self.damage_reports.is_empty() || self.unknown.values().any(|it| !it.is_empty());
         let harmed = is_harmed.then(|| {
@@ -56,6 +61,7 @@ impl Engine {
         harmed
             .into_iter()
             .chain(held_up)
+            .chain(waiting)
             .reduce(|all, next| format!("{all}; {next}"))
     }
 }

@@ -166,6 +166,20 @@ impl Subqueues {
         self.tp(tp).running += 1;
     }
 
+    /// A delivery that waits to be repeated keeps its place in its subqueue, but none of the TP's.
+    pub fn set_resting(&mut self, tp: &str, is_resting: bool) {
+        let running = &mut self.tp(tp).running;
+        *running = if is_resting {
+            *running - 1
+        } else {
+            *running + 1
+        };
+    }
+
+    pub fn has_requests_for(&self, tp: &str) -> bool {
+        self.tps.contains_key(tp)
+    }
+
     pub fn stopped(&mut self, tp: &str, uid: u32, outage: bool, now: u64) {
         self.tp(tp).running -= 1;
         let subqueue = self.subqueue(tp, uid);

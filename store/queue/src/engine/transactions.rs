@@ -122,6 +122,8 @@ impl Engine {
                 .because("the transaction has a resource that its profile does not name")
                 .into());
         }
+        prepared.iter().for_each(|branch| self.note_server(branch));
+        let transaction = open(&mut self.transactions, session)?;
         // A TP that has only read so far may yet do the request's work in its next transaction.
         let has_effect =
             !prepared.is_empty() || !transaction.work.changes.is_empty() || reply.is_some();

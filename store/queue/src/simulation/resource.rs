@@ -148,7 +148,7 @@ impl ResourceManager for ModelResource {
                     let receipt = has_look_up.then_some(BranchReceipt {
                         transaction: world.receipts.len() as u64,
                         position: 0,
-                        server_start: 0,
+                        server: Default::default(),
                     });
                     world.receipts.push(xid.clone());
                     (
@@ -214,7 +214,7 @@ impl ResourceManager for ModelResource {
         self.write(|world| {
             Ok(
                 match world.branch_states[&world.receipts[receipt.transaction as usize]] {
-                    BranchState::Ended { committed: true } => Fate::Committed,
+                    BranchState::Ended { committed: true } => Fate::Committed(Default::default()),
                     BranchState::Prepared { .. } => Fate::Prepared,
                     _ => Fate::Undone,
                 },

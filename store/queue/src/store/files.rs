@@ -6,7 +6,7 @@
 
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::UNIX_EPOCH;
 
@@ -16,6 +16,9 @@ use super::{StoreError, StoreResult};
 pub const EMBEDDED: &str = "queue";
 /// The directory of a shared store. It holds nothing, and serves as a lock.
 pub const SHARED: &str = "shared-queue";
+
+/// An empty file in the embedded store's directory, which is written once for each run.
+const RUN_FILE: &str = "run";
 
 /// A path for a message. The store process reaches its files through `/proc/self/cwd`, which means
 /// nothing to an operator.
@@ -31,10 +34,17 @@ fn marker_of(directory: &Path) -> PathBuf {
     directory.with_extension("last-run")
 }
 
-/// What no tool can carry over to a copy of a file. Some file systems keep no time of birth.
-fn identity(file: &fs::Metadata) -> String {
-    let born = (file.created().ok()).and_then(|time| time.duration_since(UNIX_EPOCH).ok());
-    format!("{}.{}", file.ino(), born.unwrap_or_default().as_nanos())
+/// What no tool can carry over to a copy: the marker's inode and time of birth, and the time at which
+/// the run's empty file was last changed. That one shows a copy which overwrites files in place.
+fn identity(marker: &fs::Metadata, directory: &Path) -> String {
+    let born = (marker.created().ok()).and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+    let changed =
+        fs::metadata(directory.join(RUN_FILE)).map(|file| (file.ctime(), file.ctime_nsec()));
+    let (born, (seconds, nanoseconds)) = (
+        born.unwrap_or_default().as_nanos(),
+        changed.unwrap_or_default(),
+    );
+    format!("{}.{born}.{seconds}.{nanoseconds}", marker.ino())
 }
 
 /// Whether a store of this kind has been in use under `state_dir`.
@@ -92,7 +102,7 @@ impl Files {
         };
         // The marker of format 1 does not name its file.
         let is_copy = match word(2).filter(|written| !written.is_empty()) {
-            Some(written) => written != identity(&fs::metadata(marker_of(&directory))?),
+            Some(written) => written != identity(&fs::metadata(marker_of(&directory))?, &directory),
             None => false,
         };
         Ok(Self {
@@ -115,9 +125,14 @@ impl Files {
 
     /// Writes the marker. Call it once `run` is in the store.
     pub fn write_marker(&mut self, run: &str, commit: i64) -> StoreResult<()> {
+        if self.directory.ends_with(EMBEDDED) {
+            let mut options = File::options();
+            let options = options.write(true).create(true).truncate(true).mode(0o600);
+            options.open(self.directory.join(RUN_FILE))?.sync_all()?;
+        }
         self.lock.sync_all()?;
         let mut file = tempfile::NamedTempFile::new_in(self.state_dir())?;
-        let identity = identity(&file.as_file().metadata()?);
+        let identity = identity(&file.as_file().metadata()?, &self.directory);
         writeln!(file, "{commit:020} {run} {identity}")?;
         file.as_file().sync_all()?;
         let marker = file.persist(marker_of(&self.directory));

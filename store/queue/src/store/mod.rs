@@ -123,7 +123,7 @@ pub trait Store: Send {
     /// Returns `None` unless other hosts can use the store too.
     fn sharing(&mut self) -> Option<&mut dyn Sharing>;
 
-    /// How many commits the store has made in all, or 0 if it notices a restore without that.
+    /// A number that grows with each of this run's commits, and that the store keeps when the run ends.
     fn commits(&self) -> u64;
 
     /// Milliseconds since the Unix epoch, by the clock that all of the store's hosts go by.

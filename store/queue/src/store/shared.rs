@@ -37,8 +37,9 @@ pub enum ChangeEvent {
     TransactionRecord(String, #[serde(with = "serde_bytes")] Option<Vec<u8>>),
     /// Another scheduler has opened the store.
     Joined(String),
-    /// That run can commit nothing more, so its transactions are left to recovery.
-    Ended(String),
+    /// That run can commit nothing more, so its transactions are left to recovery. The number is
+    /// its last [`super::Store::commits`].
+    Ended(String, u64),
 }
 
 pub trait Sharing {

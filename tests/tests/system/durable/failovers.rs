@@ -27,6 +27,8 @@ fn paused(host: &Host, step: &str, script: &str) -> (Pause, RequestId) {
 
 /// Finished transactions are written in batches, and no command shows when.
 fn await_record(host: &Host, name: &str) {
+    // Once the store answers, it has emptied the last run's log.
+    in_doubt(host);
     wait_until(name, || {
         let log = std::fs::read(host.path("state/queue/store.db-wal")).unwrap();
         String::from_utf8_lossy(&log).contains(name)
@@ -120,6 +122,11 @@ fn what_a_lagging_standby_lacks_is_reported_as_damage() {
 #[test]
 #[cfg_attr(not(root), ignore = "needs root")]
 fn a_state_directory_that_is_restored_between_two_commits_rolls_nothing_back() {
+    restore_between_two_commits("rm -r state; cp -a snapshot state");
+    restore_between_two_commits("cp -a snapshot/. state/");
+}
+
+fn restore_between_two_commits(restore: &str) {
     let host = Host::create();
     let (postgres, mariadb) = (
         with_ledger(Postgres::start()),
@@ -147,9 +154,7 @@ fn a_state_directory_that_is_restored_between_two_commits_rolls_nothing_back() {
     before.go_on();
     between.reached();
     scheduler.kill();
-    shell("rm -r state; cp -a snapshot state")
-        .unwrap()
-        .succeeds();
+    shell(restore).unwrap().succeeds();
 
     let _scheduler = host.serve();
     let unknown = await_in_doubt(&host, "unknown");
@@ -262,4 +267,35 @@ fn a_prepare_that_waits_for_a_standby_past_the_time_out_costs_no_attempt() {
     reply(&host, id).unwrap();
     await_settled(&host, &[&database]);
     assert_eq!(ledger(&database), ["patient"]);
+}
+
+/// Only a server that still runs on its recovery can show how far that got.
+#[test]
+#[cfg_attr(not(root), ignore = "needs root")]
+fn a_failover_that_a_restart_has_covered_up_is_reported_and_a_checked_one_is_not() {
+    let host = Host::create();
+    let mut database = with_ledger(Replicated::asynchronous());
+    let scheduler = start(&host, &database, "");
+    reply(&host, put(&host, "T", &book("kept"))).unwrap();
+    await_record(&host, "confirmed/db");
+    scheduler.stop();
+    database.cut_replication();
+    database.crash();
+    database.promote();
+    let scheduler = host.serve();
+    await_record(&host, "confirmed/db");
+    database.restart_cleanly();
+    database.cut_replication();
+    reply(&host, put(&host, "T", &book("lost"))).unwrap();
+    scheduler.stop();
+
+    database.crash();
+    database.promote();
+    (0..10).for_each(|_| drop(database.sql("SELECT pg_current_xact_id(), pg_switch_wal()")));
+    database.restart_cleanly();
+    let scheduler = host.serve();
+    assert_mentions!(await_in_doubt(&host, "damaged").detail, "may have lost");
+    let log = scheduler.log();
+    let (before, _) = log.rsplit_once("ready").unwrap();
+    assert!(!before.contains("may have"), "{log}");
 }

@@ -49,8 +49,16 @@ fn metrics_satisfy_promtool_and_feed_every_alert() {
     post(&host, ALICE, "NONE", "").refused(404, "unknown-tp");
     await_conversations(&host, 0);
 
-    let metrics = wait_for("a dead request", || {
+    let absent = format!(
+        "[resource.shop]\nkind = 'postgresql'\nconnection = 'host={}'\n[queue]",
+        host.path("shared").display()
+    );
+    host.edit("multitrans.toml", "[queue]", &absent);
+    host.run(None, &["reload"]).succeeds();
+
+    let metrics = wait_for("a dead request and a failed scan", || {
         Some(get(&host, "/metrics").ok())
+            .filter(|page| page.contains("multitrans_recovery_up{resource=\"shop\"} 0\n"))
             .filter(|page| page.contains("multitrans_durable_dead{tp=\"DOOMED\"} 1\n"))
     });
     assert_mentions!(

@@ -1,11 +1,12 @@
 //! The shared store: the whole suite once more, and then several engines on one store.
 
 use multitrans_protocol::ErrorKind;
+use multitrans_queue_protocol::commit::CommitReport;
 use multitrans_queue_protocol::{Filter, XaCall, XaCode};
 use multitrans_test_databases::Postgres;
 
 use super::*;
-use crate::coordinator::Resolution;
+use crate::coordinator::{Finding, Resolution};
 use crate::store::migrate;
 
 #[test]
@@ -39,6 +40,8 @@ fn several_hosts() {
     a_survivor_takes_over_and_the_silent_host_is_fenced(&server);
     a_restored_database_leaves_open_transactions_to_the_operator(&server);
     a_database_that_went_back_in_time_does_so_too(&server);
+    another_host_notices_that_by_a_branchs_name(&server);
+    a_branch_that_another_host_has_just_committed_is_no_damage(&server);
     stored_requests_are_carried_over(&server);
 }
 
@@ -257,6 +260,63 @@ fn a_database_that_went_back_in_time_does_so_too(server: &Postgres) {
     database.batch_execute(undo).unwrap();
     fixture.crash();
     assert_eq!(fixture.resolution(&decided), Resolution::AskOperator);
+}
+
+/// The host that made the lost commits is not there to say so.
+fn another_host_notices_that_by_a_branchs_name(server: &Postgres) {
+    let connection = server.create_database("unnoticed");
+    let mut lost = host(&connection);
+    let mut database = postgres::Client::connect(&connection, postgres::NoTls).unwrap();
+    let back_up = "SET search_path = multitrans; CREATE TEMP TABLE backup AS TABLE runs";
+    database.batch_execute(back_up).unwrap();
+    lost.put(1, "C");
+    lost.commit();
+    let decided = lost.begin(0);
+    lost.decide(None).unwrap();
+    lost.commit();
+    let restore = "TRUNCATE notes, news, runs; INSERT INTO runs TABLE backup; UPDATE runs SET seen = '2000-01-01'";
+    database.batch_execute(restore).unwrap();
+    let (mut other, start) = (host(&connection), std::time::Instant::now());
+    while other.resolution(&decided) == Resolution::Leave {
+        assert!(start.elapsed().as_secs() < 60, "nobody took over");
+        other.put(1, "C");
+        other.commit();
+    }
+    assert_eq!(other.resolution(&decided), Resolution::AskOperator);
+    other.commit();
+    other.crash();
+    assert_eq!(other.resolution(&decided), Resolution::AskOperator);
+}
+
+fn a_branch_that_another_host_has_just_committed_is_no_damage(server: &Postgres) {
+    let [mut a, mut b] = hosts(server, "suspect");
+    let name = vec![String::from_utf8(a.begin(0).gtrid().into()).unwrap()];
+    a.decide(None).unwrap();
+    let report = CommitReport {
+        unsettled: vec!["db".into()],
+        suspect: vec!["db".into()],
+        ..CommitReport::default()
+    };
+    a.engine().finish(transactions::SHELL, &report).unwrap();
+    a.commit();
+    a.crash();
+    a.commit();
+    b.engine().scans.insert("db".into(), Scan::default());
+    let find_gone = |b: &mut Fixture, after| {
+        let now = b.engine().now() + after;
+        b.engine().advance(now).unwrap();
+        b.engine()
+            .record("db", Finding::Gone(name.clone()))
+            .unwrap();
+        b.commit();
+    };
+    find_gone(&mut b, 0);
+    a.engine()
+        .record("db", Finding::Committed(name.clone()))
+        .unwrap();
+    a.commit();
+    find_gone(&mut b, 60_000);
+    assert_eq!(b.engine().in_doubt(&caller(0)), []);
 }
 
 fn stored_requests_are_carried_over(server: &Postgres) {

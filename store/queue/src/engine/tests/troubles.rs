@@ -71,7 +71,18 @@ fn order_and_age_outlast_outages_and_conflicts() {
 fn a_request_that_conflicts_for_ever_ends() {
     let mut fixture = one_at_a_time();
     let (id, mut waits) = (fixture.put(1, "T"), Vec::new());
-    for _ in 0..MAX_CONFLICTS {
+    for round in 0..MAX_CONFLICTS {
+        if round % 10 == 5 {
+            let job = fixture.next_job();
+            fixture.back_out(&job, Cause::Outage);
+            assert!(
+                fixture
+                    .engine()
+                    .warning()
+                    .unwrap()
+                    .contains("for T wait for a database")
+            );
+        }
         let (before, job) = (fixture.engine().now(), fixture.next_job());
         waits.push(fixture.engine().now() - before);
         assert_eq!(fixture.get(1, id).info.failures, 0);
@@ -83,6 +94,17 @@ fn a_request_that_conflicts_for_ever_ends() {
     waits.sort();
     waits.dedup();
     assert!(waits.len() > 30, "no jitter: {waits:?}");
+}
+
+#[test]
+fn requests_that_rest_after_conflicts_hold_up_no_other_user() {
+    let mut fixture = one_at_a_time();
+    for uid in 1..6 {
+        fixture.put(uid, "T");
+        let job = fixture.job();
+        assert_eq!(job.owner, user(uid));
+        fixture.back_out(&job, Cause::Conflict);
+    }
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use multitrans_queue_protocol::Filter;
 
-use super::PostgresStore;
+use super::{MAX_COMMITS, PostgresStore};
 use crate::coordinator::is_history;
 use crate::store::{ChangeEvent, Store, StoreError, StoreResult};
 
@@ -43,11 +43,14 @@ impl PostgresStore {
             }
             imported.requests = self.copy_requests(source, imported.id_offset)?;
             self.change("UPDATE store SET ids = ids || $1", &[&theirs.store_ids])?;
+            let bounded = |(run, commits): &(String, u64)| {
+                (run.clone(), MAX_COMMITS.min(*commits).cast_signed())
+            };
+            let (runs, commits): (Vec<_>, Vec<_>) =
+                theirs.complete_runs.iter().map(bounded).unzip();
             self.change(
-                "INSERT INTO runs (id, alive) SELECT unnest($1::text[]), false",
-                &[&Vec::from_iter(
-                    theirs.complete_runs.iter().map(|(run, _)| run),
-                )],
+                "INSERT INTO runs (id, position, alive) SELECT *, false FROM unnest($1::text[], $2::bigint[])",
+                &[&runs, &commits],
             )?;
         }
         self.end_all_runs()?;

@@ -31,12 +31,22 @@ use super::{
 const LINEAGE: &str = "SELECT concat_ws('/', system_identifier, left(pg_walfile_name(pg_current_wal_lsn()), 8), \
     'store'::regclass::oid) FROM pg_control_system()";
 
+/// A position jumps after a restore, but never within a run. So its low bits will do, and fit a
+/// transaction's name.
+const MAX_COMMITS: u64 = (1 << 40) - 1;
+
+fn commits_at(position: i64) -> u64 {
+    position.cast_unsigned() & MAX_COMMITS
+}
+
 pub struct PostgresStore {
     client: Client,
     statements: HashMap<&'static str, Statement>,
     run: String,
     /// The position of the last events that we have read or written. They are in the `events` table.
     position: i64,
+    /// See [`super::Store::commits`].
+    commits: u64,
     has_lock: bool,
     has_changes: bool,
     heartbeat: Instant,
@@ -74,6 +84,7 @@ impl PostgresStore {
             statements: HashMap::new(),
             run: new_run(),
             position: 0,
+            commits: 0,
             has_lock: true,
             has_changes: false,
             heartbeat: Instant::now(),
@@ -161,7 +172,7 @@ impl PostgresStore {
         // We hold the state directory, so its last run is over.
         let last_run = self.files.last_run.clone();
         self.end_runs(
-            "UPDATE runs SET alive = false WHERE alive AND id = $1 RETURNING id, host",
+            "UPDATE runs SET alive = false WHERE alive AND id = $1 RETURNING id, host, position",
             &[&last_run],
         )?;
         let (run, position) = (self.run.clone(), self.position);

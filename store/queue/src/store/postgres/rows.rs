@@ -3,8 +3,8 @@
 use multitrans_queue_protocol::{Contents, Filter, Owner, RequestId, RequestInfo, RequestState};
 use tokio_postgres::Row;
 
-use super::PostgresStore;
 use super::sharing::decode;
+use super::{PostgresStore, commits_at};
 use crate::catalog::millis;
 use crate::store::{
     COUNTS, ChangeEvent, Count, Inventory, PAGE_ROWS, Position, Record, Sharing, Snapshot, Store,
@@ -17,11 +17,19 @@ impl Store for PostgresStore {
         self.catch_up()?;
         let mut events = Vec::new();
         let mut complete_runs = Vec::new();
-        for row in self.rows("SELECT id, alive, complete FROM runs ORDER BY seen", &[])? {
+        for row in self.rows(
+            "SELECT id, alive, complete, position FROM runs ORDER BY seen",
+            &[],
+        )? {
             let run: String = row.get(0);
             events
                 .extend((row.get(1) && run != self.run).then(|| ChangeEvent::Joined(run.clone())));
-            complete_runs.extend(row.get::<_, bool>(2).then_some((run, u64::MAX)));
+            let commits = if row.get(1) {
+                u64::MAX
+            } else {
+                commits_at(row.get(3))
+            };
+            complete_runs.extend(row.get::<_, bool>(2).then_some((run, commits)));
         }
         for row in self.rows("SELECT request, hold FROM holds", &[])? {
             events.push(ChangeEvent::Held(unsigned(&row, 0), decode(row.get(1))?));
@@ -65,7 +73,7 @@ impl Store for PostgresStore {
     }
 
     fn commits(&self) -> u64 {
-        0
+        self.commits
     }
 
     fn time_of_day(&self) -> u64 {

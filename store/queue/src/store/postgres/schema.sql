@@ -12,7 +12,7 @@ CREATE TABLE runs (
     alive boolean NOT NULL,
     complete boolean NOT NULL DEFAULT true,
     seen timestamptz NOT NULL DEFAULT clock_timestamp(),
-    -- The last news that it has read.
+    -- The last news that it has read or written.
     position bigint NOT NULL DEFAULT 0
 );
 CREATE INDEX alive ON runs (id) WHERE alive;

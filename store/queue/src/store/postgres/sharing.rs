@@ -12,13 +12,13 @@ use multitrans_queue_protocol::{RequestId, RequestState};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{PostgresStore, Value, Values};
+use super::{PostgresStore, Value, Values, commits_at};
 use crate::store::{ChangeEvent, Sharing, StoreError, StoreResult};
 
 const HEARTBEAT: Duration = Duration::from_secs(1);
 /// Silence is measured against our own last heartbeat, so that a stall of all hosts ends no run.
 const END_SILENT_RUNS: &str = "UPDATE runs SET alive = false \
-    WHERE alive AND seen < (SELECT seen FROM runs WHERE id = $1) - interval '10 seconds' RETURNING id, host";
+    WHERE alive AND seen < (SELECT seen FROM runs WHERE id = $1) - interval '10 seconds' RETURNING id, host, position";
 
 /// One commit's events, and the requests that it has written or removed.
 type News = (Vec<ChangeEvent>, Vec<RequestId>);
@@ -108,7 +108,7 @@ impl PostgresStore {
                     .iter()
                     .map(|row| ChangeEvent::Released(row.get::<_, i64>(0).cast_unsigned())),
             );
-            events.push(ChangeEvent::Ended(run));
+            events.push(ChangeEvent::Ended(run, commits_at(ended.get(2))));
         }
         self.outgoing.extend(events.iter().cloned());
         Ok(events)
@@ -117,7 +117,7 @@ impl PostgresStore {
     /// Makes every host read the store anew.
     pub(super) fn end_all_runs(&mut self) -> StoreResult<()> {
         self.end_runs(
-            "UPDATE runs SET alive = false WHERE alive RETURNING id, host",
+            "UPDATE runs SET alive = false WHERE alive RETURNING id, host, position",
             &[],
         )
         .map(drop)
@@ -126,7 +126,8 @@ impl PostgresStore {
     pub(super) fn commit_and_unlock(&mut self) -> StoreResult<()> {
         self.send_batch()?;
         self.expiring.clear();
-        if !self.outgoing.is_empty() || !self.changed.is_empty() {
+        let has_news = !self.outgoing.is_empty() || !self.changed.is_empty();
+        if has_news {
             let (mut ended, mut held, mut holds) = (Vec::new(), Vec::new(), Vec::new());
             for (id, hold) in self.holds.drain() {
                 match hold {
@@ -141,7 +142,8 @@ impl PostgresStore {
             let news: News = (condense(take(&mut self.outgoing)), take(&mut self.changed));
             let sql = "WITH ended AS (DELETE FROM holds WHERE request = ANY($1)), \
                        held AS (INSERT INTO holds SELECT request, $4, hold FROM unnest($2::bigint[], $3::bytea[]) AS new (request, hold) \
-                                ON CONFLICT (request) DO UPDATE SET run = excluded.run, hold = excluded.hold) \
+                                ON CONFLICT (request) DO UPDATE SET run = excluded.run, hold = excluded.hold), \
+                       own AS (UPDATE runs SET position = $5 WHERE id = $4) \
                        INSERT INTO news VALUES ($5, $6)";
             let values: Vec<Value> = vec![
                 Box::new(ended),
@@ -156,6 +158,9 @@ impl PostgresStore {
         if self.has_lock {
             self.client.batch_execute("COMMIT")?;
             self.files.record_commit(self.position);
+        }
+        if has_news {
+            self.commits = commits_at(self.position);
         }
         (self.has_lock, self.has_changes) = (false, false);
         Ok(())
