@@ -24,6 +24,7 @@ mod profile_file;
 mod program;
 mod queue;
 mod queue_file;
+mod recovery_account;
 mod relay;
 mod resource;
 mod resource_file;
@@ -43,9 +44,8 @@ pub use profile::{
 };
 pub use program::{SEARCH_PATH, check_program, setuid_warning};
 pub use queue::{OnFailure, OnSuccess, QueuePolicy, QueueSettings};
-pub use resource::{
-    ConnectRetry, Connection, RecoveryAccount, Resource, ResourceKind, Transactions,
-};
+pub use recovery_account::RecoveryAccount;
+pub use resource::{ConnectRetry, Connection, Resource, ResourceKind, Transactions};
 pub use settings::{MAX_PROFILES, Settings, built_in, load, load_config};
 pub use trust::{Trust, Untrusted, check_root_only, open_root_only};
 pub use value::{closest, is_tp_name};

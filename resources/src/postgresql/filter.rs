@@ -7,10 +7,7 @@ use std::task::{Context, Poll, ready};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use super::wire::Wire;
-
-/// The room that a buffer keeps, in bytes.
-pub const BUFFER: usize = 16 << 10;
+use super::wire::{BUFFER, Wire};
 
 #[derive(Clone, Default)]
 pub struct SharedWire(Arc<Mutex<Wire>>);

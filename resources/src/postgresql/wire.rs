@@ -8,6 +8,8 @@ use std::io;
 
 use multitrans_postgresql::{SqlError, SqlRow};
 
+/// The room that a buffer keeps, in bytes.
+pub const BUFFER: usize = 16 << 10;
 /// A message's type and length.
 const HEADER: usize = 5;
 /// The statements that could end a transaction. SAVEPOINT is among them, since a rollback to one
@@ -224,7 +226,7 @@ fn next_message<'a>(bytes: &mut &'a [u8]) -> Option<&'a [u8]> {
 fn without_start(mut bytes: Vec<u8>, length: usize) -> Vec<u8> {
     if length > 0 {
         bytes.drain(..length);
-        bytes.shrink_to(super::filter::BUFFER);
+        bytes.shrink_to(BUFFER);
     }
     bytes
 }
