@@ -271,6 +271,8 @@ impl ClassScheduler {
                 is_hot.then_some((leases, shell.last_user != Some(origin.user))),
                 // Users stay with the shells that they had before a ceiling grew.
                 shell.tp.version,
+                // A new shell has no connections yet, and its database may take no more.
+                shell.served == 0,
                 Reverse(shell.since),
             ))
         };
