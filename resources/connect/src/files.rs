@@ -57,6 +57,16 @@ impl TlsFiles {
                 "nothing says who may sign the server's certificate; add sslrootcert=FILE, or sslrootcert=system for a public one",
             ));
         }
+        // libpq reads this list whichever file has the roots.
+        let revoked = home.map(|home| home.join(".postgresql/root.crl"));
+        if let Some(list) = revoked.filter(|list| roots.is_some() && open(list).is_ok()) {
+            let message = format!(
+                "only libpq can honour the revocation list {}, and recovery and Rust TPs don't use it; \
+                 remove the file, or run them under an account that has none",
+                list.display()
+            );
+            return Err(io::Error::new(io::ErrorKind::Unsupported, message));
+        }
         let certificate = match string.get("sslcertmode") {
             Some("disable") => None,
             _ => find("sslcert", "postgresql.crt")?,
@@ -93,5 +103,26 @@ fn check_private(Opened { path, file }: &Opened) -> io::Result<()> {
             "others can read `sslkey` {}; give it mode 600, or 640 if root owns it",
             path.display()
         ))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Dialect;
+
+    #[test]
+    fn a_revocation_list_that_libpq_would_read_is_never_ignored() {
+        let string = ConnectionString::parse("host=db", Dialect::Postgresql).unwrap();
+        let with = |names: &[&str]| {
+            let open = |path: &Path| match names.iter().any(|name| path.ends_with(name)) {
+                true => File::open("/dev/null"),
+                false => Err(io::ErrorKind::NotFound.into()),
+            };
+            TlsFiles::open(&string, Some("/home/a".as_ref()), &open).err()
+        };
+        assert!(with(&["root.crt"]).is_none() && with(&["root.crl"]).is_none());
+        let refusal = with(&["root.crt", "root.crl"]).unwrap().to_string();
+        assert!(refusal.contains("/home/a/.postgresql/root.crl"));
     }
 }

@@ -23,3 +23,10 @@ const NO_TLS: &str = "the server offers no TLS; turn it on there, or lower `sslm
 #[cfg(any(feature = "mysql", feature = "postgres"))]
 const UNKNOWN_ISSUER: &str =
     "the server's certificate is not signed by an authority in `sslrootcert`";
+
+/// A server's refusal of one more connection. Shells know it by our words, whatever the server's
+/// language.
+#[cfg(any(feature = "mysql", feature = "postgres"))]
+fn at_limit(refusal: &str) -> String {
+    format!("{refusal} (with too many connections, raise the limit or lower the class's `max`)")
+}

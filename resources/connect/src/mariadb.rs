@@ -12,6 +12,9 @@ use crate::files::{TlsFiles, default_to_own_account};
 use crate::string::{MYSQL, invalid, is_among};
 use crate::{ConnectionString, Dialect, Endpoint, SslMode, error};
 
+/// The server's limit, that for every account, and one account's own.
+const CONNECTION_LIMITS: [u16; 3] = [1040, 1203, 1226];
+
 /// Connects to the first of the string's servers that will do.
 pub fn connect(text: &str) -> io::Result<Conn> {
     let mut string = ConnectionString::parse(text, Dialect::Mysql)?;
@@ -114,6 +117,9 @@ fn tls(string: &ConnectionString) -> io::Result<SslOpts> {
 fn describe(error: Error) -> String {
     let text = error.to_string();
     match error {
+        Error::MySqlError(error) if CONNECTION_LIMITS.contains(&error.code) => {
+            crate::at_limit(&error.message)
+        }
         Error::MySqlError(error) => error.message,
         Error::DriverError(DriverError::TlsNotSupported) => crate::NO_TLS.into(),
         // The crate has wrapped rustls's error in several of its own.

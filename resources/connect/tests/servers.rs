@@ -121,6 +121,78 @@ fn postgresql_is_reached_as_libpq_reaches_it() {
     check(&server, &[("", plain), ("sslmode=require", Err("offers no TLS"))]);
 }
 
+/// `issue NAME COMMON_NAME ISSUER EXTENSIONS [DAYS]` also makes `NAME.chain`, for the server to send.
+const MAKE_CHAINS: &str = r#"
+issue() {
+    printf "$4" >extensions; touch $3.chain
+    [ $1 = $3 ] && signer="-signkey $1.key" || signer="-CA $3.crt -CAkey $3.key"
+    openssl req -new -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -keyout $1.key -subj /CN=$2 |
+        openssl x509 -req $signer -days ${5:-9} ${4:+-extfile extensions} -out $1.crt
+    [ $1 = $3 ] || cat $1.crt $3.chain >$1.chain
+}
+CA='basicConstraints=critical,CA:TRUE\n' HOST=db.lab.test
+authority() {
+    issue $1 $1 $2 "$3" $4
+    issue $1-san unused $1 subjectAltName=DNS:$HOST
+    issue $1-cn $HOST $1 basicConstraints=CA:FALSE
+    issue $1-v1 $HOST $1 ''
+}
+authority middle ca "$CA"
+authority old-root old-root ''
+authority lapsed lapsed "$CA" -1
+authority peer peer basicConstraints=CA:FALSE
+authority plain ca subjectAltName=DNS:plain
+authority unsigning ca "${CA}keyUsage=digitalSignature"
+authority mail ca "${CA}extendedKeyUsage=emailProtection"
+authority inside ca "${CA}nameConstraints=critical,permitted;DNS:lab.test"
+authority outside ca "${CA}nameConstraints=critical,permitted;DNS:b.test"
+authority barred ca "${CA}nameConstraints=critical,excluded;DNS:.LAB.test"
+authority short short basicConstraints=CA:TRUE,pathlen:0
+authority long short "$CA"
+issue signer $HOST ca keyUsage=keyCertSign
+cat middle.crt ca.crt >both.crt
+"#;
+
+#[test]
+#[rustfmt::skip]
+fn a_chain_that_libpq_refuses_is_refused() {
+    let server = TlsPostgres::start();
+    server.shell(MAKE_CHAINS);
+    let (tls, may_not_sign) = (Ok("tls"), Err("may not sign"));
+    for (name, root, expected) in [
+        ("middle-san", "ca", tls),
+        ("middle-v1", "ca", tls),
+        ("middle-san", "both", tls),
+        ("middle-san", "middle", Err("add the root")),
+        ("middle-v1", "middle", Err("add the root")),
+        ("middle-san", "middle-san", Err("add the root")),
+        ("old-root-san", "old-root", tls),
+        ("lapsed-san", "lapsed", Err("expired")),
+        ("lapsed-v1", "lapsed", Err("expired")),
+        ("peer-san", "peer", may_not_sign),
+        ("peer-v1", "peer", may_not_sign),
+        ("plain-v1", "ca", may_not_sign),
+        ("unsigning-san", "ca", may_not_sign),
+        ("mail-v1", "ca", Err("key usage")),
+        ("signer", "ca", Err("key usage")),
+        ("inside-cn", "ca", tls),
+        ("outside-cn", "ca", Err("name constraints")),
+        ("outside-v1", "ca", Err("name constraints")),
+        ("outside-san", "ca", Err("NameConstraint")),
+        ("barred-cn", "ca", Err("name constraints")),
+        ("short-san", "short", tls),
+        ("long-san", "short", Err("pathlen")),
+    ] {
+        server.sql(&format!("ALTER SYSTEM SET application_name = '{name}'"));
+        server.shell(&format!("cp {name}.chain server.crt; cp {name}.key server.key"));
+        server.sql("SELECT pg_reload_conf()");
+        // The server reads the setting and the certificate in one step.
+        while server.client().query_one("SHOW application_name", &[]).unwrap().get::<_, &str>(0) != name {}
+        let text = format!("host=db.lab.test hostaddr=127.0.0.1 sslmode=verify-full sslrootcert=@{root}.crt application_name={name}");
+        check(&server, &[(&text, expected)]);
+    }
+}
+
 #[test]
 fn of_several_hosts_the_writable_one_is_picked() {
     let primary = TlsPostgres::start();
@@ -133,6 +205,11 @@ fn of_several_hosts_the_writable_one_is_picked() {
     check(&primary, &[(&both, Ok("tls")), (&any, Ok("standby"))]);
     let read_only = format!("{both} options=--default_transaction_read_only=on");
     check(&primary, &[(&read_only, Err("the server is a standby"))]);
+    let serializable = format!(
+        "{read_only} options=--default_transaction_isolation=serializable port={0},{0}",
+        standby.port
+    );
+    check(&primary, &[(&serializable, Err("the server is a standby"))]);
     standby.freeze();
     check(
         &primary,

@@ -128,6 +128,11 @@ impl TlsPostgres {
         (self.server).start(&mut command, || Client::connect(&admin, NoTls).is_ok());
     }
 
+    /// Runs a shell script among the certificates, as the server's account.
+    pub fn shell(&self, script: &str) {
+        run(&self.server, "sh", &["-ec", script]);
+    }
+
     /// Leaves a server whose port takes connections, and that answers none.
     pub fn freeze(&self) {
         let process = self.server.process.as_ref().unwrap();

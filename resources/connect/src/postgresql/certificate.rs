@@ -9,13 +9,24 @@ use ring::digest;
 use rustls::pki_types::{SignatureVerificationAlgorithm, UnixTime};
 use yasna::Tag;
 use yasna::models::TaggedDerValue as Value;
+use yasna::tags::TAG_BOOLEAN;
 
 /// Object identifiers, as encoded.
 const COMMON_NAME: &[u8] = &[0x55, 4, 3];
 const ALTERNATIVE_NAMES: &[u8] = &[0x55, 29, 17];
+const KEY_USAGE: &[u8] = &[0x55, 29, 15];
+const BASIC_CONSTRAINTS: &[u8] = &[0x55, 29, 19];
+const NAME_CONSTRAINTS: &[u8] = &[0x55, 29, 30];
+const POLICIES: &[u8] = &[0x55, 29, 32];
+const PURPOSES: &[u8] = &[0x55, 29, 37];
+const SERVER_PURPOSE: &[u8] = &[0x2b, 6, 1, 5, 5, 7, 3, 1];
 /// Those of RSA and ECDSA signatures, each with one more number for the hash.
 const RSA: &[u8] = &[0x2a, 0x86, 0x48, 0x86, 0xf7, 0x0d, 1, 1];
 const ECDSA: &[u8] = &[0x2a, 0x86, 0x48, 0xce, 0x3d, 4, 3];
+
+/// Bits of the key usage: to sign certificates, and any that a TLS handshake can use.
+const SIGNS_CERTIFICATES: u8 = 0x04;
+const SHAKES_HANDS: u8 = 0xa8;
 
 pub struct Certificate {
     /// The signed part, as encoded.
@@ -131,9 +142,7 @@ impl Certificate {
     /// The names and addresses that count for `host`. The common name does only if there is no
     /// alternative name of the host's kind.
     pub fn names_for(&self, host: &str) -> Vec<String> {
-        let lists = values_of(ALTERNATIVE_NAMES, &self.extensions);
-        let alternatives = lists.iter().flat_map(parts).flat_map(|list| parts(&list));
-        let text = |name: &Value| String::from_utf8_lossy(name.value()).into_owned();
+        let alternatives = self.extension(ALTERNATIVE_NAMES).unwrap_or_default();
         let (mut names, mut addresses) = (Vec::new(), Vec::new());
         for name in alternatives {
             if name.tag() == Tag::context(2) {
@@ -146,10 +155,101 @@ impl Certificate {
         }
         let of_its_kind = host.parse::<IpAddr>().map_or(&names, |_| &addresses);
         if of_its_kind.is_empty() {
-            let attributes = Vec::from_iter(parts(&self.subject).iter().flat_map(parts));
-            names.extend(values_of(COMMON_NAME, &attributes).first().map(text));
+            names.extend(self.common_name());
         }
         [names, addresses].concat()
+    }
+
+    pub fn common_name(&self) -> Option<String> {
+        let attributes = Vec::from_iter(parts(&self.subject).iter().flat_map(parts));
+        values_of(COMMON_NAME, &attributes).first().map(text)
+    }
+
+    pub fn is_self_issued(&self) -> bool {
+        self.subject == self.issuer
+    }
+
+    /// The parts of an extension that is a sequence.
+    fn extension(&self, identifier: &[u8]) -> Option<Vec<Value>> {
+        let wrapped = values_of(identifier, &self.extensions).pop()?;
+        Some(parts(&wrapped).iter().flat_map(parts).collect())
+    }
+
+    /// `None` if the certificate does not limit its key's usage.
+    fn allows_usage(&self, wanted: u8) -> Option<bool> {
+        let usage = parts(&values_of(KEY_USAGE, &self.extensions).pop()?).pop();
+        Some(usage.is_some_and(|it| bits(&it).first().is_some_and(|byte| byte & wanted != 0)))
+    }
+
+    pub fn may_shake_hands(&self) -> bool {
+        self.allows_usage(SHAKES_HANDS) != Some(false)
+    }
+
+    pub fn is_for_servers(&self) -> bool {
+        (self.extension(PURPOSES))
+            .is_none_or(|all| all.iter().any(|it| it.value() == SERVER_PURPOSE))
+    }
+
+    /// As in OpenSSL, an old root may do without basic constraints.
+    pub fn is_authority(&self, is_root: bool) -> bool {
+        let usage = self.allows_usage(SIGNS_CERTIFICATES);
+        let is_true = |flag: &Value| flag.tag() == TAG_BOOLEAN && flag.value() == [0xff];
+        match self.extension(BASIC_CONSTRAINTS) {
+            Some(fields) => fields.first().is_some_and(is_true) && usage != Some(false),
+            None => is_root && usage.unwrap_or(self.is_version_1),
+        }
+    }
+
+    /// How many authorities may stand below this one.
+    pub fn path_length(&self) -> Option<usize> {
+        let fields = self.extension(BASIC_CONSTRAINTS)?;
+        let digits = fields.get(1)?.value().iter();
+        Some(digits.fold(0, |sum: usize, digit| {
+            sum.saturating_mul(256) | usize::from(*digit)
+        }))
+    }
+
+    /// Whether it has name constraints, or a critical extension that no method here reads.
+    pub fn has_further_constraints(&self) -> bool {
+        let known = [
+            KEY_USAGE,
+            BASIC_CONSTRAINTS,
+            PURPOSES,
+            POLICIES,
+            ALTERNATIVE_NAMES,
+        ];
+        let is_unknown = |fields: Vec<Value>| matches!(&fields[..], [id, _critical, _] if !known.contains(&id.value()));
+        self.extension(NAME_CONSTRAINTS).is_some()
+            || self.extensions.iter().map(parts).any(is_unknown)
+    }
+
+    /// The common name, if name constraints apply to it: it has the form of a host's name, and
+    /// there is no alternative name of that kind.
+    pub fn constrained_common_name(&self) -> Option<String> {
+        let alternatives = self.extension(ALTERNATIVE_NAMES).unwrap_or_default();
+        let has_host = alternatives.iter().any(|it| it.tag() == Tag::context(2));
+        (self.common_name()).filter(|name| !has_host && name.contains('.') && !name.contains(' '))
+    }
+
+    /// Whether this authority's name constraints let it vouch for `host`.
+    pub fn permits(&self, host: &str) -> bool {
+        let lists = self.extension(NAME_CONSTRAINTS).unwrap_or_default();
+        let [permitted, excluded] = [0, 1].map(|tag| {
+            let lists = lists.iter().filter(|list| list.tag() == Tag::context(tag));
+            let bases = lists.flat_map(parts).flat_map(|subtree| parts(&subtree));
+            Vec::from_iter(bases.filter(|base| base.tag() == Tag::context(2)))
+        });
+        let host = host.to_ascii_lowercase();
+        let covers = |domain: &Value| {
+            let domain = text(domain).to_ascii_lowercase();
+            host.strip_suffix(&domain).is_some_and(|rest| {
+                rest.is_empty()
+                    || rest.ends_with('.')
+                    || domain.is_empty()
+                    || domain.starts_with('.')
+            })
+        };
+        (permitted.is_empty() || permitted.iter().any(covers)) && !excluded.iter().any(covers)
     }
 
     /// RFC 5929's `tls-server-end-point`: the hash of the certificate, by its signature's function.
@@ -163,6 +263,10 @@ impl Certificate {
         };
         Some(digest::digest(function, der).as_ref().to_vec())
     }
+}
+
+fn text(name: &Value) -> String {
+    String::from_utf8_lossy(name.value()).into_owned()
 }
 
 /// A BIT STRING's bytes, without its count of unused bits.

@@ -1,6 +1,7 @@
 //! Connects to PostgreSQL, through `tokio-postgres` and rustls.
 
 mod certificate;
+mod chain;
 mod config;
 mod stream;
 mod tls;
@@ -18,6 +19,7 @@ use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use tokio_postgres::config::{SslMode as Negotiated, SslNegotiation};
+use tokio_postgres::error::SqlState;
 use tokio_postgres::{Client, Config, Error, NoTls, SimpleQueryMessage, Socket};
 
 use self::stream::{Connector, Encryption};
@@ -29,8 +31,10 @@ use crate::{ConnectionString, Dialect, Endpoint, SslMode, error};
 /// The half of a connection that must be polled for its [`Client`] to get anywhere.
 pub type Connection = tokio_postgres::Connection<Socket, Stream>;
 
-const ROLE_OF_SERVER: &str = "SELECT CASE WHEN pg_catalog.pg_is_in_recovery() THEN 'a standby' \
-    WHEN pg_catalog.current_setting('transaction_read_only')::boolean THEN 'read-only' ELSE 'writable' END";
+/// A standby runs no query at the serializable level.
+const ROLE_OF_SERVER: &str = "BEGIN ISOLATION LEVEL READ COMMITTED; \
+    SELECT CASE WHEN pg_catalog.pg_is_in_recovery() THEN 'a standby' \
+    WHEN pg_catalog.current_setting('transaction_read_only')::boolean THEN 'read-only' ELSE 'writable' END; ROLLBACK";
 
 /// A connection string, with the contents of the files that it needs.
 pub struct Login {
@@ -308,7 +312,10 @@ impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         match (error.as_db_error(), error.source()) {
             (Some(refusal), _) => Self {
-                message: refusal.message().to_owned(),
+                message: match *refusal.code() {
+                    SqlState::TOO_MANY_CONNECTIONS => crate::at_limit(refusal.message()),
+                    _ => refusal.message().to_owned(),
+                },
                 is_refusal: true,
             },
             (None, Some(cause)) => cause.to_string().into(),

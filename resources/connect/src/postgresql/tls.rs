@@ -4,18 +4,15 @@ use std::io::{self, Read};
 use std::sync::Arc;
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::client::verify_server_cert_signed_by_trust_anchor;
 use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls13_signature_with_raw_key};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
-use rustls::server::ParsedCertificate;
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::version::{TLS12, TLS13};
-use rustls::{
-    CertificateError, ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme,
-};
+use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, Error, SignatureScheme};
 
 use super::certificate::Certificate;
+use super::chain;
 use crate::files::{Opened, TlsFiles};
 use crate::{ConnectionString, SslMode, error};
 
@@ -87,53 +84,6 @@ fn parse(der: &CertificateDer<'_>) -> Result<Certificate, Error> {
     Certificate::parse(der).ok_or(CertificateError::BadEncoding.into())
 }
 
-impl Verifier {
-    fn check_issuer(
-        &self,
-        roots: &[CertificateDer<'_>],
-        der: &CertificateDer<'_>,
-        intermediates: &[CertificateDer<'_>],
-        now: UnixTime,
-    ) -> Result<(), Error> {
-        let (certificate, algorithms) = (parse(der)?, self.algorithms.all);
-        if !certificate.is_valid_at(now) {
-            return Err(Error::General(
-                "the server's certificate has expired, or is not valid yet".into(),
-            ));
-        }
-        // webpki refuses a self-signed certificate that is its own authority.
-        if roots.contains(der) {
-            return Ok(());
-        }
-        if certificate.is_version_1 {
-            let is_unconstrained = |root: &&CertificateDer<'_>| {
-                webpki::anchor_from_trusted_cert(root).is_ok_and(|it| it.name_constraints.is_none())
-            };
-            let roots = roots.iter().filter(is_unconstrained);
-            let mut roots = roots.filter_map(|root| Certificate::parse(root));
-            return match roots.any(|root| root.has_issued(&certificate, algorithms)) {
-                true => Ok(()),
-                false if intermediates.len() > 1 => Err(Error::General(format!(
-                    "{}; for X.509 version 1, that file must hold the direct issuer",
-                    crate::UNKNOWN_ISSUER
-                ))),
-                false => Err(CertificateError::UnknownIssuer.into()),
-            };
-        }
-        let mut store = RootCertStore::empty();
-        store.add_parsable_certificates(roots.iter().cloned());
-        let parsed = ParsedCertificate::try_from(der)?;
-        verify_server_cert_signed_by_trust_anchor(&parsed, &store, intermediates, now, algorithms)
-            .map_err(|error| match error {
-                // The file has another authority of the same name.
-                Error::InvalidCertificate(CertificateError::BadSignature) => {
-                    CertificateError::UnknownIssuer.into()
-                }
-                error => error,
-            })
-    }
-}
-
 /// A leading `*` stands for one label.
 fn name_matches(name: &str, host: &str) -> bool {
     match (name.strip_prefix("*."), host.split_once('.')) {
@@ -152,7 +102,7 @@ impl ServerCertVerifier for Verifier {
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
         if let Some(roots) = &self.roots {
-            self.check_issuer(roots, certificate, intermediates, now)?;
+            chain::check(roots, certificate, intermediates, now, self.algorithms.all)?;
         }
         let host = host.to_str();
         let names = parse(certificate)?.names_for(&host);
