@@ -49,16 +49,38 @@ pub enum Connection {
 impl Connection {
     /// Reads a secret anew each time, so that a changed password needs no reload.
     pub fn read(&self) -> io::Result<String> {
-        Ok(match self {
-            Self::Public(string) => string.clone(),
-            Self::Secret(file) => fs::read_to_string(file)
-                .map_err(|error| {
-                    io::Error::other(format!("its connection file can't be read: {error}"))
-                })?
-                .trim_start_matches('\u{feff}')
-                .trim()
-                .to_owned(),
-        })
+        match self {
+            Self::Public(string) => Ok(string.clone()),
+            Self::Secret(file) => fs::read(file)
+                .map_err(|error| format!("can't be read: {error}"))
+                .and_then(secret_text)
+                .map_err(|why| {
+                    io::Error::other(format!("its connection file {} {why}", file.display()))
+                }),
+        }
+    }
+}
+
+/// The error quotes none of the text.
+fn secret_text(bytes: Vec<u8>) -> Result<String, String> {
+    // UTF-16 without a byte order mark can pass for UTF-8 with NULs.
+    let text = String::from_utf8(bytes)
+        .ok()
+        .filter(|text| !text.contains('\0'));
+    let text = text.ok_or("is not UTF-8 text; save it as UTF-8")?;
+    let text = text.trim_start_matches('\u{feff}');
+    if let Some(index) = text
+        .lines()
+        .position(|line| line.trim_start().starts_with('#'))
+    {
+        return Err(format!(
+            "has a comment on line {}; keep only the connection string in it",
+            index + 1
+        ));
+    }
+    match text.trim() {
+        "" => Err("is empty; write the connection string in it".into()),
+        text => Ok(text.to_owned()),
     }
 }
 

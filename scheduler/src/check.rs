@@ -6,14 +6,14 @@ use std::process::Command;
 
 use crate::source::Source;
 use crate::supervisor::{CapTable, expected_enforcement};
-use anyhow::{bail, ensure};
+use anyhow::{anyhow, bail, ensure};
 use multitrans_process::directory::uid_by_name;
 use multitrans_process::programs::{RECOVERY, find};
 use multitrans_profiles::{Settings, setuid_warning};
 
 /// Goes on as recovery's program, which has the database clients.
 pub fn run_and_connect(config: Option<PathBuf>) -> anyhow::Result<()> {
-    let file = run(config)?;
+    let file = run(config).map_err(|error| anyhow!("{error:#}; no connection was tried"))?;
     Err(Command::new(find(RECOVERY)?)
         .arg("check")
         .arg(file)

@@ -12,8 +12,17 @@ use multitrans_protocol::text::printable;
 /// The most texts that one conversation leaves for the log, and the most bytes of each.
 const MAX_TEXTS: usize = 8;
 const MAX_LENGTH: usize = 4000;
-/// Where such parts start in PostgreSQL's errors, as libpq and the `postgres` crate write them.
-const DETAILS: [&str; 4] = ["\nDETAIL:", "\nCONTEXT:", "\nQUERY:", ", detail: Some("];
+/// Each starts a line with such a part in PostgreSQL's errors. A TP may have escaped the line
+/// break, as Python's `repr` does, or have joined the lines.
+const LABELS: [&str; 3] = ["DETAIL:", "CONTEXT:", "QUERY:"];
+const LINE_BREAKS: [&str; 3] = ["\n", "\\n", " "];
+/// The same parts, as the `postgres` crate writes them for `{:?}`.
+const FIELDS: [&str; 2] = [", detail: Some(", ", where_: Some("];
+/// SQL has no way to raise an error of one's own, so a TP's COMMIT is made to fail in a cast.
+const OWN_COMMIT: [&str; 2] = [
+    r#"invalid input syntax for type integer: "only the global transaction may commit""#,
+    "the TP sent COMMIT, but only the global transaction may commit",
+];
 /// MariaDB has the value in the middle of its message.
 const DUPLICATE: [&str; 2] = ["Duplicate entry '", "' for key '"];
 
@@ -28,12 +37,19 @@ pub fn redact(text: &str) -> Cow<'_, str> {
         let rest = &text[line_start..];
         withheld.push(printable(&rest[..rest.floor_char_boundary(MAX_LENGTH)]));
     }
-    public
+    match public.contains(OWN_COMMIT[0]) {
+        true => public.replace(OWN_COMMIT[0], OWN_COMMIT[1]).into(),
+        false => public,
+    }
 }
 
 /// Also returns where the first cut is.
 fn without_details(text: &str) -> (Cow<'_, str>, usize) {
-    let starts = DETAILS.iter().filter_map(|label| text.find(label));
+    let labels = LABELS.iter().flat_map(|label| text.match_indices(label));
+    let lines = labels.filter_map(|(at, _)| {
+        (LINE_BREAKS.iter()).find_map(|end| text[..at].strip_suffix(end).map(str::len))
+    });
+    let starts = lines.chain(FIELDS.iter().filter_map(|field| text.find(field)));
     let text = &text[..starts.min().unwrap_or(text.len())];
     let Some(value) = text.find(DUPLICATE[0]).map(|at| at + DUPLICATE[0].len()) else {
         return (text.into(), text.len());
@@ -71,6 +87,16 @@ mod tests {
             (
                 "1062: Duplicate entry 'a' for key 'b' for key 'k'",
                 "1062: Duplicate entry '...' for key 'k'",
+            ),
+            (
+                r"Unique('duplicate\nDETAIL:  Key (k)=(a)')",
+                "Unique('duplicate",
+            ),
+            ("duplicate DETAIL: Key (k)=(a)", "duplicate"),
+            ("no such SUBQUERY: a", "no such SUBQUERY: a"),
+            (
+                r#"E { detail: None, where_: Some("COPY t: a") }"#,
+                "E { detail: None",
             ),
             ("Duplicate entry 'cut sho", "Duplicate entry '..."),
         ] {

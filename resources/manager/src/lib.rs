@@ -11,4 +11,6 @@ pub use multitrans_queue_protocol::{
     BranchReceipt, Fate, Fault, FaultKind, ResourceKind, ResourceSpec, ServerStart, XaCode, Xid,
 };
 pub use recovery_call::answer_recovery_call;
-pub use resource_manager::{ResourceManager, Vote, no_role};
+pub use resource_manager::{
+    ResourceManager, Vote, is_connection_limit, longest_lock_wait, no_role,
+};

@@ -75,6 +75,26 @@ pub fn no_role(user: &str, why: &str) -> Fault {
     ))
 }
 
+/// Whether a connect has failed because the server, or a pooler, takes no more connections. It goes
+/// by the text, since libpq gives no code for a failed connect.
+pub fn is_connection_limit(fault: &Fault) -> bool {
+    let message = fault.message.to_lowercase();
+    [
+        "too many connections",
+        "too many clients",
+        "connection slots are reserved",
+        "no more connections allowed",
+    ]
+    .iter()
+    .any(|words| message.contains(words))
+}
+
+/// How long a branch may wait for one lock, if its work has `limit`. The wait must end first, as a
+/// conflict, since a time-out is the request's fault. A busy row takes two waits in PostgreSQL.
+pub fn longest_lock_wait(limit: Duration) -> Duration {
+    limit / 5 * 2
+}
+
 /// A resource's answer to the first phase of a commit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Vote {

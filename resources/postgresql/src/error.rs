@@ -14,6 +14,8 @@ const NO_SUCH_CURSOR: &str = "34000";
 const NO_SUCH_STATEMENT: &str = "26000";
 /// What a prepared statement gives once its result's type, or that of a parameter's column, has changed.
 const CHANGED_TYPES: [&str; 4] = ["0A000", "22P03", "42804", "42883"];
+/// A value that does not fit its parameter's type. Bad input gives these too.
+const UNFIT_VALUES: [&str; 2] = ["22003", "22P02"];
 /// Text outside the database's encoding, a role that does not exist, and one that is not granted.
 const BAD_NAME: [&str; 4] = ["22021", "22P05", "22023", "42501"];
 
@@ -42,7 +44,15 @@ impl SqlError {
     }
 
     pub(crate) fn may_be_of_outdated_statement(&self) -> bool {
-        CHANGED_TYPES.contains(&self.state())
+        CHANGED_TYPES.contains(&self.state()) || self.is_of_unfit_value()
+    }
+
+    pub(crate) fn is_of_unfit_value(&self) -> bool {
+        UNFIT_VALUES.contains(&self.state())
+    }
+
+    pub(crate) fn is_out_of_memory(&self) -> bool {
+        self.state() == OUT_OF_MEMORY
     }
 
     pub(crate) fn is_of_name(&self) -> bool {
@@ -61,15 +71,21 @@ impl SqlError {
     pub(crate) fn blame(self, is_read_only_for_now: bool) -> Fault {
         let kind = match self.state() {
             READ_ONLY if is_read_only_for_now => FaultKind::Unreachable,
-            OUT_OF_MEMORY => FaultKind::Conflict,
             _ if self.is_of_connection() => FaultKind::Conflict,
-            // The request may have filled the disk with its own temporary files.
-            state if SERVER_TROUBLES.contains(&state) && self.message.contains("pgsql_tmp") => {
-                FaultKind::Conflict
-            }
-            _ => return self.into(),
+            _ => return self.blame_for_commit(),
         };
         kind.because(self.message)
+    }
+
+    /// The fault for an error in PREPARE or COMMIT, which run the request's deferred triggers. The
+    /// request may have used up the memory itself, or filled the disk with temporary files.
+    pub(crate) fn blame_for_commit(self) -> Fault {
+        let is_of_temporary_file =
+            SERVER_TROUBLES.contains(&self.state()) && self.message.contains("pgsql_tmp");
+        match self.is_out_of_memory() || is_of_temporary_file {
+            true => FaultKind::Conflict.because(self.message),
+            false => self.into(),
+        }
     }
 
     fn state(&self) -> &str {
@@ -97,7 +113,6 @@ impl From<SqlError> for Fault {
                     .because("the TP ended or reset the database's transaction itself");
             }
             state if CONFLICTS.contains(&state) => FaultKind::Conflict,
-            // PREPARE is "out of memory" when `max_prepared_transactions` are in use.
             state if SERVER_TROUBLES.contains(&state) || state == OUT_OF_MEMORY => {
                 FaultKind::Unreachable
             }

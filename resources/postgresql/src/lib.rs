@@ -23,8 +23,10 @@ use self::session::{CLOSE_GUARD, Caller, Session};
 
 /// PostgreSQL resets its statistics whenever it starts with a recovery.
 const ABOUT_SERVER: &str = "SELECT current_setting('max_prepared_transactions'), system_identifier, \
-    current_database(), current_user, pg_is_in_recovery(), extract(epoch FROM pg_postmaster_start_time()), \
+    current_database(), current_user, extract(epoch FROM pg_postmaster_start_time()), \
     (SELECT coalesce(extract(epoch FROM stats_reset), 0) FROM pg_stat_archiver) FROM pg_control_system()";
+const HAS_NO_FREE_SLOT: &str = "SELECT pg_catalog.count(*) >= pg_catalog.current_setting('max_prepared_transactions')::int \
+    FROM pg_catalog.pg_prepared_xacts";
 /// Makes a commit wait for the disk and for any synchronous standby. The value is always set for
 /// the session, since COMMIT PREPARED comes after the end of a `SET LOCAL`.
 const SYNCHRONOUS_COMMIT: &str = "pg_catalog.set_config('synchronous_commit', \
@@ -119,7 +121,16 @@ impl<D: PostgresDriver> PostgresResource<D> {
 
     fn send_prepare(&mut self, xid: &Xid) -> Result<(), Fault> {
         let leave_role = if self.caller.has_role { LEAVE_ROLE } else { "" };
-        self.run(&format!("{leave_role}PREPARE TRANSACTION '{xid}'"))?;
+        let prepare = format!("{leave_role}PREPARE TRANSACTION '{xid}'");
+        if let Err(error) = self.driver.query(&prepare) {
+            // PREPARE is also "out of memory" when `max_prepared_transactions` are in use.
+            return Err(
+                match error.is_out_of_memory() && self.is_true(HAS_NO_FREE_SLOT) {
+                    true => error.into(),
+                    false => error.blame_for_commit(),
+                },
+            );
+        }
         self.session.note_prepared();
         Ok(())
     }
@@ -135,7 +146,22 @@ impl<D: PostgresDriver> PostgresResource<D> {
             began.elapsed().as_micros()
         );
         error.may_be_of_outdated_statement()
-            && row(&mut self.driver, &query).is_ok_and(|answer| answer == ["t"])
+            && self.is_true(&query)
+            // Otherwise each caller's bad input would end a shell.
+            && (!error.is_of_unfit_value() || self.is_true(&self.session.has_column_changed()))
+    }
+
+    fn is_standby(&mut self) -> Result<bool, Fault> {
+        match self.driver.query("SELECT pg_catalog.pg_is_in_recovery()") {
+            Ok(rows) => Ok(rows == [[Some("t".to_owned())]]),
+            // "Not supported": a standby runs no query at the serializable level.
+            Err(error) if error.state.as_deref() == Some("0A000") => Ok(true),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    fn is_true(&mut self, query: &str) -> bool {
+        row(&mut self.driver, query).is_ok_and(|answer| answer == ["t"])
     }
 
     fn note_owner(&mut self, xid: &Xid, owner: String) {
@@ -179,27 +205,20 @@ impl<D: PostgresDriver> ResourceManager for PostgresResource<D> {
         }
         self.driver.connect(&resource.connection)?;
         self.connections_made += 1;
+        if self.is_standby()? {
+            return Err(FaultKind::Unreachable
+                .because("the server is a standby; promote it, or name the primary too"));
+        }
         pooler::require_own_session(&mut self.driver, &resource.connection)?;
         // Recovery may be a superuser, and must not run functions that the database's owner has
         // put in the place of built-in ones. A TP's first transaction resets this.
         self.run("SET search_path = pg_catalog, pg_temp")?;
-        let [
-            slots,
-            system,
-            database,
-            role,
-            is_standby,
-            started,
-            recovered,
-        ] = row(&mut self.driver, ABOUT_SERVER)?;
+        let [slots, system, database, role, started, recovered] =
+            row(&mut self.driver, ABOUT_SERVER)?;
         self.server = ServerStart {
             at: microseconds(&started)?,
             recovered_at: microseconds(&recovered)?,
         };
-        if is_standby == "t" {
-            return Err(FaultKind::Unreachable
-                .because("the server is a standby; promote it, or name the primary too"));
-        }
         if slots == "0" {
             return Err(FaultKind::Unreachable.because(
                 "PostgreSQL has max_prepared_transactions = 0; set it to at least the number of shells, and restart it",
@@ -267,7 +286,7 @@ impl<D: PostgresDriver> ResourceManager for PostgresResource<D> {
         // Nothing has been committed yet, whatever the error.
         (self.check_branch()).map_err(|fault| FaultKind::Refused.because(fault.message))?;
         self.working_since = None;
-        Ok(self.end("COMMIT")?)
+        self.end("COMMIT").map_err(SqlError::blame_for_commit)
     }
 
     fn abort(&mut self, _: &Xid) -> Result<(), Fault> {

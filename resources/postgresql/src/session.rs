@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use multitrans_resource_manager::{Fault, FaultKind, no_role};
+use multitrans_resource_manager::{Fault, FaultKind, longest_lock_wait, no_role};
 
 use crate::{PostgresDriver, number, row};
 
@@ -29,11 +29,12 @@ const KEEPALIVE: &str = ", pg_catalog.set_config('tcp_keepalives_idle', '5', fal
 /// The last column is what ALTER ROLE and ALTER DATABASE have set, which applies only at login.
 const SERVER_SETTINGS: &str = "current_setting('default_transaction_read_only'), \
     (extract(epoch FROM current_setting('statement_timeout')::interval) * 1000)::bigint, \
+    (extract(epoch FROM current_setting('lock_timeout')::interval) * 1000)::bigint, \
     current_setting('application_name'), \
     ARRAY(SELECT setconfig::text FROM pg_catalog.pg_db_role_setting WHERE setrole IN (0, $role) \
           AND setdatabase IN (0, $database) ORDER BY setrole, setdatabase)";
 /// PostgreSQL runs a held cursor's query at COMMIT, and this query fails. So a COMMIT that the TP
-/// sends itself commits nothing.
+/// sends itself commits nothing. The SDK knows the error by its text.
 const OPEN_GUARD: &str = "DECLARE multitrans_guard CURSOR WITH HOLD FOR \
     SELECT pg_catalog.concat('only the global transaction may commit')::int";
 /// This fails in a transaction that has failed or ended, where PREPARE and COMMIT would report success.
@@ -46,6 +47,8 @@ pub struct Session {
     settings_query: String,
     settings: Option<Settings>,
     over_tcp: bool,
+    /// The oldest transaction that was running at the login.
+    first_transaction: u32,
     /// Whether the connection string asks for read-only transactions.
     is_read_only_by_choice: bool,
     idle_since: Option<Instant>,
@@ -56,8 +59,9 @@ pub struct Session {
 struct Settings {
     read_at: Instant,
     is_read_only: bool,
-    /// The server's own limit, which a transaction's time-out may only shorten. 0 is none.
+    /// The server's own limits, which a transaction's time-out may only shorten. 0 is none.
     statement_timeout_ms: u64,
+    lock_timeout_ms: u64,
     has_application_name: bool,
     of_login: String,
 }
@@ -72,10 +76,17 @@ pub struct Caller {
 
 impl Session {
     pub fn new(driver: &mut impl PostgresDriver) -> Result<Self, Fault> {
-        let [role, database, port, is_read_only_by_choice] = row(
+        let [
+            role,
+            database,
+            port,
+            first_transaction,
+            is_read_only_by_choice,
+        ] = row(
             driver,
             "SELECT (SELECT oid FROM pg_roles WHERE rolname = session_user), \
              (SELECT oid FROM pg_database WHERE datname = current_database()), inet_client_port(), \
+             pg_snapshot_xmin(pg_current_snapshot()), \
              setting = 'on' AND source = 'client' FROM pg_settings WHERE name = 'default_transaction_read_only'",
         )?;
         let columns = SERVER_SETTINGS
@@ -84,6 +95,7 @@ impl Session {
         Ok(Self {
             settings_query: format!("{}; SELECT {columns}, {MAKE_READ_ONLY}", RESET.join("; ")),
             over_tcp: !port.is_empty(),
+            first_transaction: number(&first_transaction)? as u32,
             is_read_only_by_choice: is_read_only_by_choice == "t",
             ..Self::default()
         })
@@ -92,6 +104,15 @@ impl Session {
     /// Whether the last transaction began read-only, and not because the connection string says so.
     pub fn is_read_only_for_now(&self) -> bool {
         !self.is_read_only_by_choice && self.settings.as_ref().is_some_and(|it| it.is_read_only)
+    }
+
+    /// The query for whether a column of any lasting table has changed since the login.
+    pub fn has_column_changed(&self) -> String {
+        format!(
+            "SELECT EXISTS (SELECT FROM pg_catalog.pg_attribute a JOIN pg_catalog.pg_class c ON c.oid = attrelid \
+             WHERE relpersistence <> 't' AND pg_catalog.age(a.xmin) BETWEEN 0 AND pg_catalog.age('{}'::pg_catalog.xid))",
+            self.first_transaction
+        )
     }
 
     pub fn note_prepared(&mut self) {
@@ -151,9 +172,15 @@ impl Session {
         if let Some(settings) = self.settings.take_if(is_fresh) {
             return Ok(settings);
         }
-        let [read_only, statement_timeout, application_name, of_login, _] =
-            row(driver, &self.settings_query)
-                .map_err(|fault| FaultKind::Unreachable.because(fault.message))?;
+        let [
+            read_only,
+            statement_timeout,
+            lock_timeout,
+            application_name,
+            of_login,
+            _,
+        ] = row(driver, &self.settings_query)
+            .map_err(|fault| FaultKind::Unreachable.because(fault.message))?;
         if self
             .settings
             .as_ref()
@@ -166,6 +193,7 @@ impl Session {
             read_at: Instant::now(),
             is_read_only: read_only == "on",
             statement_timeout_ms: number(&statement_timeout)?,
+            lock_timeout_ms: number(&lock_timeout)?,
             has_application_name: !application_name.is_empty(),
             of_login,
         })
@@ -174,14 +202,21 @@ impl Session {
     /// The statement that sets the session up for the user `$1`.
     fn set_up(&self, settings: &Settings, caller: &Caller, timeout: Duration) -> String {
         let idle = timeout.as_millis().clamp(1, i32::MAX as u128) as u64;
-        let busy = match settings.statement_timeout_ms {
-            0 => idle,
-            limit => limit.min(idle),
+        let shorter = |servers: u64, ours: u64| {
+            if servers == 0 {
+                ours
+            } else {
+                servers.min(ours)
+            }
         };
+        let busy = shorter(settings.statement_timeout_ms, idle);
+        let wait = longest_lock_wait(Duration::from_millis(busy)).as_millis() as u64;
+        let wait = shorter(settings.lock_timeout_ms, wait.max(1));
         let only_if = |condition, sql| if condition { sql } else { "" };
         format!(
             "SELECT pg_catalog.pg_advisory_unlock_all(), {MAKE_READ_ONLY}, \
              pg_catalog.set_config('statement_timeout', '{busy}', false), \
+             pg_catalog.set_config('lock_timeout', '{wait}', false), \
              pg_catalog.set_config('idle_in_transaction_session_timeout', '{idle}', false), \
              pg_catalog.set_config('multitrans.user', $1, false){}{}{}",
             only_if(self.over_tcp, KEEPALIVE),

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyhow::{Result, anyhow, ensure};
+use multitrans_connect::{ConnectionString, Dialect};
 use multitrans_os::identity::User;
 use multitrans_process::directory::{group_by_name, own_user, user_by_name};
 use multitrans_profiles::{Connection, Profile, Resource, Schedule, Settings, Trust};
@@ -44,6 +45,16 @@ pub fn run(file: &Path) -> Result<()> {
     Ok(())
 }
 
+/// A mistake in a secret's string is reported with the name of its file.
+fn read(connection: &Connection, dialect: Option<Dialect>) -> Result<String> {
+    let text = connection.read()?;
+    if let (Connection::Secret(file), Some(dialect)) = (connection, dialect) {
+        ConnectionString::parse(&text, dialect)
+            .map_err(|error| anyhow!("{}: {error}", file.display()))?;
+    }
+    Ok(text)
+}
+
 fn warn(subject: &str, message: &str) {
     eprintln!("{}", printable(&format!("warning: {subject}: {message}")));
 }
@@ -65,8 +76,9 @@ impl Check<'_> {
     fn resource(&mut self, name: &str, resource: &Resource) -> Result<()> {
         let subject = format!("resource {name}");
         let mut resource = resource.clone();
+        let dialect = multitrans_resource_spec::dialect(&resource);
         for connection in [&mut resource.connection, &mut resource.recovery_connection] {
-            match connection.read() {
+            match read(connection, dialect) {
                 Ok(text) => *connection = Connection::Public(text),
                 Err(error) => {
                     self.problem(&subject, &error.to_string());
@@ -79,9 +91,17 @@ impl Check<'_> {
             profiles.filter(|profile| profile.transactions.resources.contains_key(name)),
         );
         let of_tps = self.as_tps(name, &resource, &profiles)?;
-        let of_recovery = self.as_recovery(name, resource)?;
-        if let Some(facts) = of_tps.first().or(of_recovery.as_ref()) {
-            self.check_capacity(&subject, facts, &profiles);
+        let of_recovery = self.as_recovery(name, resource, !of_tps.is_empty())?;
+        let of_shells = if of_tps.is_empty() {
+            of_recovery.as_slice()
+        } else {
+            &of_tps
+        };
+        let warnings = of_shells
+            .iter()
+            .flat_map(|facts| self.warnings(facts, &profiles));
+        for warning in BTreeSet::from_iter(warnings) {
+            warn(&subject, &warning);
         }
         let problems = (of_recovery.iter())
             .flat_map(|recovery| of_tps.iter().filter_map(|tp| mismatch(tp, recovery)));
@@ -159,7 +179,12 @@ impl Check<'_> {
         Ok(connected)
     }
 
-    fn as_recovery(&mut self, name: &str, resource: Resource) -> Result<Option<Facts>> {
+    fn as_recovery(
+        &mut self,
+        name: &str,
+        resource: Resource,
+        tps_connect: bool,
+    ) -> Result<Option<Facts>> {
         let wanted = resource.recovery_account(name, self.settings.profiles.iter());
         let mut job = Box::new(RecoveryJob {
             name: name.to_owned(),
@@ -176,37 +201,43 @@ impl Check<'_> {
         }
         let account = crate::account(&job).or(self.only_user.clone());
         let account = account.map(|user| user.name).unwrap_or_default();
-        let result = (Probe::Resource { job, scans: true })
-            .run()?
-            .map_err(|failure| Failure {
-                message: format!(
-                    "{} (`recovery_user` and `recovery_connection` say how recovery logs in)",
-                    failure.message
-                ),
-                ..failure
-            });
+        let mut result = (Probe::Resource { job, scans: true }).run()?;
+        // If the TPs fail as well, the cause is not recovery's login.
+        if let Err(failure) = &mut result
+            && (tps_connect || failure.needs_libpq)
+        {
+            failure.message +=
+                " (`recovery_user` and `recovery_connection` say how recovery logs in)";
+        }
         Ok(self.report(
             &format!("resource {name}, for recovery as {account}"),
             result,
         ))
     }
 
-    fn check_capacity(&self, subject: &str, facts: &Facts, profiles: &[&Profile]) {
+    fn warnings(&self, facts: &Facts, profiles: &[&Profile]) -> Vec<String> {
         let names = BTreeSet::from_iter(profiles.iter().map(|profile| &*profile.class));
         let classes = (names.iter()).filter_map(|name| self.settings.config.classes.get(*name));
         let shells: u64 = classes.map(|class| u64::from(class.max)).sum();
         let names = Vec::from_iter(names).join(", ");
-        for (setting, limit) in &facts.limits {
-            if u64::from(*limit) < shells {
-                warn(
-                    subject,
-                    &format!(
-                        "{setting} is {limit}, but its TPs may have {shells} shells; raise it, or lower `max` of the class {names}"
-                    ),
-                );
+        let remedy = format!("raise it, or lower `max` of the class {names}");
+        let mut warnings = facts.warnings.clone();
+        if let Some(limit) = facts
+            .prepared_limit
+            .filter(|limit| u64::from(*limit) < shells)
+        {
+            warnings.push(format!(
+                "max_prepared_transactions is {limit}, but its TPs may have {shells} shells; {remedy}"
+            ));
+        }
+        for (setting, limit) in &facts.connection_limits {
+            if u64::from(*limit) <= shells {
+                warnings.push(format!(
+                    "{setting} is {limit}, but its TPs may have {shells} shells, and recovery needs one more; {remedy}"
+                ));
             }
         }
-        (facts.warnings.iter()).for_each(|warning| warn(subject, warning));
+        warnings
     }
 }
 

@@ -22,7 +22,12 @@ const TIMEOUT: Duration = Duration::from_secs(60);
 const ABOUT_POSTGRESQL: &str = "SELECT current_user::text, current_setting('max_prepared_transactions')::int, \
     current_setting('max_connections')::int, current_setting('fsync')::bool, \
     array(SELECT rolname::text FROM pg_roles WHERE pg_has_role(oid, \
-        CASE WHEN current_setting('server_version_num')::int < 160000 THEN 'MEMBER' ELSE 'SET' END))";
+        CASE WHEN current_setting('server_version_num')::int < 160000 THEN 'MEMBER' ELSE 'SET' END)), \
+    CASE WHEN rolsuper THEN -1 ELSE rolconnlimit END, CASE WHEN rolsuper THEN -1 ELSE datconnlimit END, \
+    current_setting('synchronous_standby_names') <> '' \
+        AND NOT EXISTS (SELECT FROM pg_stat_replication WHERE coalesce(sync_state IN ('sync', 'quorum'), true)), \
+    (SELECT setting = 'on' AND source <> 'client' FROM pg_settings WHERE name = 'default_transaction_read_only') \
+    FROM pg_roles, pg_database WHERE rolname = session_user AND datname = current_database()";
 
 #[derive(Serialize, Deserialize)]
 pub enum Probe {
@@ -40,8 +45,10 @@ pub struct Facts {
     pub server: String,
     /// In PostgreSQL: the role, and all those that it may become.
     pub roles: Option<(String, Vec<String>)>,
-    /// The server's settings that each shell needs one of.
-    pub limits: Vec<(String, u32)>,
+    /// In PostgreSQL: `max_prepared_transactions`.
+    pub prepared_limit: Option<u32>,
+    /// The limits on connections, with their names.
+    pub connection_limits: Vec<(String, u32)>,
     pub warnings: Vec<String>,
 }
 
@@ -97,24 +104,56 @@ fn try_resource(job: &RecoveryJob, scans: bool) -> Result<Facts> {
         ResourceKind::Postgresql => {
             let mut client = Login::new(&spec.connection)?.connect_blocking()?;
             // This may be a superuser, who must run no function of the database's owner.
-            client.batch_execute("BEGIN; SET LOCAL search_path = pg_catalog, pg_temp")?;
+            client.batch_execute(
+                "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL search_path = pg_catalog, pg_temp",
+            )?;
             let row = client.query_typed_one(ABOUT_POSTGRESQL, &[])?;
             client.batch_execute("ROLLBACK")?;
             facts.roles = Some((row.try_get(0)?, row.try_get(4)?));
-            for (column, name) in [(1, "max_prepared_transactions"), (2, "max_connections")] {
-                let limit: i32 = row.try_get(column)?;
-                facts.limits.push((name.into(), limit.cast_unsigned()));
+            facts.prepared_limit = Some(row.try_get::<_, i32>(1)?.cast_unsigned());
+            let role: String = row.try_get(0)?;
+            for (column, name) in [
+                (2, "max_connections".to_owned()),
+                (5, format!("the CONNECTION LIMIT of the role {role}")),
+                (6, "the database's CONNECTION LIMIT".to_owned()),
+            ] {
+                // -1 is no limit.
+                let limit = u32::try_from(row.try_get::<_, i32>(column)?);
+                facts
+                    .connection_limits
+                    .extend(limit.map(|limit| (name, limit)));
             }
-            if !row.try_get::<_, bool>(3)? {
-                let warning = "the server loses commits when its power fails; set fsync = on";
-                facts.warnings.push(warning.into());
+            for (applies, warning) in [
+                (
+                    !row.try_get::<_, bool>(3)?,
+                    "the server loses commits when its power fails; set fsync = on",
+                ),
+                (
+                    row.try_get(7)?,
+                    "no synchronous standby is connected, so every commit waits; start one, or clear synchronous_standby_names",
+                ),
+                (
+                    row.try_get(8)?,
+                    "the server is read-only for now, so requests that write wait; turn default_transaction_read_only off",
+                ),
+            ] {
+                facts.warnings.extend(applies.then(|| warning.to_owned()));
             }
         }
         ResourceKind::Mysql => {
             let mut connection = multitrans_connect::mariadb::connect(&spec.connection)?;
-            let about = "SELECT @@max_connections, @@default_storage_engine";
-            let (limit, engine): (u32, String) = connection.query_first(about)?.unwrap_or_default();
-            facts.limits.push(("max_connections".into(), limit));
+            let about =
+                "SELECT @@max_connections, @@max_user_connections, @@default_storage_engine";
+            let (limit, of_user, engine): (u32, i64, String) =
+                connection.query_first(about)?.unwrap_or_default();
+            facts
+                .connection_limits
+                .push(("max_connections".into(), limit));
+            if let Ok(limit @ 1..) = u32::try_from(of_user) {
+                facts
+                    .connection_limits
+                    .push(("max_user_connections".into(), limit));
+            }
             if engine != "InnoDB" {
                 facts.warnings.push(format!(
                     "new tables are {engine}, and only InnoDB's can be rolled back; set default_storage_engine = InnoDB"

@@ -13,8 +13,9 @@ const CONFLICTS: [u16; 8] = [1020, 1205, 1213, 1412, 1614, 1615, 1637, 3572];
 /// Too many connections, a cluster node that is not ready, shutdown in progress, read-only mode,
 /// and a killed connection.
 const OUTAGES: [u16; 5] = [1040, 1047, 1053, 1836, 1927];
-/// A full disk, and a full table, which is InnoDB's word for that.
-const NO_SPACE: [u16; 2] = [1021, 1114];
+/// InnoDB says this of a full disk, and other engines of a table that has reached its own limit.
+pub const TABLE_IS_FULL: u16 = 1114;
+const NO_SPACE: [u16; 2] = [1021, TABLE_IS_FULL];
 /// These quote an errno: a failed write of a file, of the binary log, by an engine and in a commit.
 const FAILED_WRITES: [u16; 4] = [3, 1026, 1030, 1180];
 const FORBIDDEN_BY_OPTION: u16 = 1290;

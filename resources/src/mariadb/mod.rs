@@ -7,12 +7,13 @@ use std::ops::{Deref, DerefMut};
 use std::time::{Duration, Instant};
 
 use multitrans_resource_manager::{
-    Fault, FaultKind, ResourceKind, ResourceManager, ResourceSpec, Vote, Xid, no_role,
+    Fault, FaultKind, ResourceKind, ResourceManager, ResourceSpec, Vote, Xid, longest_lock_wait,
+    no_role,
 };
 use mysql::prelude::Queryable;
 use mysql::{ChangeUserOpts, Conn, Row};
 
-use self::error::{READ_ONLY_TRANSACTION, XA_RBROLLBACK, describe};
+use self::error::{READ_ONLY_TRANSACTION, TABLE_IS_FULL, XA_RBROLLBACK, describe};
 
 /// Counts the kinds of write that the session has made since it was last reset.
 const WRITES: &str = "SHOW SESSION STATUS WHERE Variable_name IN \
@@ -115,6 +116,9 @@ impl Mysql {
                 return Ok(None);
             }
             for (_, code, message) in errors {
+                if code == TABLE_IS_FULL && !is_disk_full(connection, &message).unwrap_or(true) {
+                    return Ok(Some(FaultKind::Conflict.because(message)));
+                }
                 let kind = error::kind(code, &message);
                 if matches!(kind, FaultKind::Conflict | FaultKind::Unreachable) {
                     return Ok(Some(kind.because(message)));
@@ -144,6 +148,43 @@ impl Mysql {
         self.is_working = false;
         Ok(has_written)
     }
+}
+
+/// Whether the table that `message` calls full is a lasting one of InnoDB's. A request can fill any
+/// other by itself.
+fn is_disk_full(connection: &mut Conn, message: &str) -> mysql::Result<bool> {
+    let quoted = message
+        .split_once('\'')
+        .and_then(|(_, rest)| rest.rsplit_once('\''));
+    let Some((table, _)) = quoted else {
+        return Ok(!message.contains("#sql"));
+    };
+    // A temporary table hides a lasting one of the same name.
+    let show = format!("SHOW CREATE TABLE `{}`", table.replace('`', "``"));
+    let shown = connection.query_first::<Row, _>(show).ok().flatten();
+    let definition = shown.and_then(|row| row.get::<Vec<u8>, _>(1));
+    if definition.is_some_and(|it| it.starts_with(b"CREATE TEMPORARY")) {
+        return Ok(false);
+    }
+    let lasting = format!(
+        "SELECT 1 FROM information_schema.tables WHERE engine = 'InnoDB' AND table_type <> 'TEMPORARY' AND table_name = {}",
+        literal(table)
+    );
+    Ok(connection.query_first::<Row, _>(lasting)?.is_some())
+}
+
+/// The SQL that shortens the session's waits for rows and for tables. They count whole seconds.
+fn lock_limits(timeout: Duration) -> String {
+    let ours = longest_lock_wait(timeout).as_secs().max(1);
+    let share = longest_lock_wait(Duration::from_secs(1)).as_secs_f64();
+    let limits = ["innodb_lock_wait_timeout", "lock_wait_timeout"].map(|name| {
+        // Only MariaDB reads the comment.
+        format!(
+            "{name} = cast(least(@@{name}, {ours} \
+             /*M! , if(@@max_statement_time, greatest(1, floor(@@max_statement_time * {share})), {ours}) */) AS unsigned)"
+        )
+    });
+    limits.join(", ")
 }
 
 fn hex(bytes: &[u8]) -> String {
@@ -245,7 +286,8 @@ impl ResourceManager for Mysql {
         // The server then frees the locks of a TP that stalls.
         let seconds = timeout.as_secs().clamp(1, 31_535_999) + 1;
         let limit = format!(
-            "SET SESSION wait_timeout = {seconds}, @multitrans_lock = get_lock({}, 0), @multitrans_user = {}",
+            "SET SESSION wait_timeout = {seconds}, {}, @multitrans_lock = get_lock({}, 0), @multitrans_user = {}",
+            lock_limits(timeout),
             lock_of(xid),
             literal(self.user.as_deref().unwrap_or_default())
         );

@@ -10,7 +10,9 @@ use multitrans_os::fork::ForkGeneration;
 use multitrans_queue_protocol::commit::{Cause, CommitReport};
 use multitrans_queue_protocol::{Answer, Command, Scope, check_size};
 use multitrans_resource_manager::commit::{self, Branch};
-use multitrans_resource_manager::{Fault, FaultKind, ResourceKind, ResourceManager, ResourceSpec};
+use multitrans_resource_manager::{
+    Fault, FaultKind, ResourceKind, ResourceManager, ResourceSpec, is_connection_limit,
+};
 
 use crate::conversation::ConversationExt;
 use crate::queue::{self, Receipt, RequestId, Xid};
@@ -355,13 +357,17 @@ impl RawSyncpoint {
         resource.spec = spec;
         let deadline = Instant::now() + timeout;
         for attempt in 1.. {
-            let connected = request.as_generic(|| resource.manager.connect(&resource.spec));
-            let started = connected.and_then(|server| {
-                // Nobody could end a branch that this shell left behind.
-                if !is_reached {
-                    let reached = self.connection.call(Command::AwaitRecovery(name.into()));
-                    reached.map_err(|error| FaultKind::Unreachable.because(error.detail()))?;
-                }
+            // Nobody could end a branch that this shell left behind. Its own connection may be
+            // what keeps recovery out of a server that takes only so many.
+            let reached = if is_reached {
+                Ok(())
+            } else {
+                resource.manager.disconnect();
+                let reached = self.connection.call(Command::AwaitRecovery(name.into()));
+                (reached.map(drop)).map_err(|error| FaultKind::Unreachable.because(error.detail()))
+            };
+            let started = reached.and_then(|()| {
+                let server = request.as_generic(|| resource.manager.connect(&resource.spec))?;
                 resource.server = Some(server);
                 resource.start(&transaction, timeout)
             });
@@ -374,6 +380,10 @@ impl RawSyncpoint {
             if attempt >= resource.spec.connect_attempts
                 || Instant::now() + resource.spec.connect_interval > deadline
             {
+                // The next request then goes to a shell that has a connection.
+                if is_connection_limit(&fault) {
+                    self.shell_is_outdated.store(true, Ordering::Relaxed);
+                }
                 return Err(ErrorKind::TryLater
                     .because(format!("the resource {name} is unavailable: {fault}")));
             }

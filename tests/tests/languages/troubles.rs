@@ -62,11 +62,25 @@ fn python_pays_only_for_its_own_faults() {
         let insert = format!("shop.execute('INSERT INTO sales VALUES (NULL) RETURNING *'{option})");
         durably(&format!("for _ in range(9): {insert}")).unwrap();
         shop.sql(&format!("ALTER TABLE sales ADD COLUMN {column} int"));
-        if option.is_empty() {
-            run(&host, BOB, &within(&insert)).unwrap();
-        }
-        durably(&insert).unwrap();
+        run(&host, BOB, &within(&insert)).unwrap();
     }
+    shop.sql("CREATE TABLE items (code int)");
+    let many = |code| {
+        within(&format!(
+            "shop.cursor().executemany('INSERT INTO items VALUES (%s)', [['{code}']])"
+        ))
+    };
+    run(&host, BOB, &many("1")).unwrap();
+    shop.sql("ALTER TABLE items ALTER code TYPE text");
+    run(&host, BOB, &many("A1")).unwrap();
+
+    let customize = "import psycopg; shop.row_factory = psycopg.rows.dict_row; shop.cursor_factory = psycopg.ClientCursor; \
+        shop.adapters.register_loader('int4', psycopg.types.numeric.FloatLoader); shop.add_notice_handler(print)";
+    let look = "rows = work.postgres('shop').execute('SELECT 1 a'); \
+        tx.reply(f'{rows.fetchone()} {type(rows).__name__} {len(shop._notice_handlers)}'.encode())";
+    let customized = run(&host, ALICE, &within(&format!("{customize}; {look}")));
+    assert_eq!(customized.unwrap(), "{'a': 1.0} ClientCursor 1");
+    assert_eq!(run(&host, BOB, &within(look)).unwrap(), "(1,) Cursor 0");
 
     let name =
         "tx.reply(shop.execute(\"SELECT current_setting('multitrans.user')\").fetchone()[0])";
@@ -74,6 +88,13 @@ fn python_pays_only_for_its_own_faults() {
     let leak = within("shop.execute('INSERT INTO pay SELECT * FROM pay')");
     let errors = [
         run(&host, ALICE, &leak),
+        run(
+            &host,
+            ALICE,
+            &within(
+                "try: shop.execute('INSERT INTO pay SELECT * FROM pay')\\N except Exception as e: raise RuntimeError(f'{e!r}')",
+            ),
+        ),
         outcome(&host, submit(&host, "PY", &leak)),
     ];
     assert_only_operators_see_the_pay(

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any, NoReturn, Protocol
 
 import psycopg
 from psycopg import pq
+from psycopg.rows import tuple_row
 
 from ._errors import StateError
 
@@ -30,6 +30,20 @@ class Connection(psycopg.Connection[Any]):
     def rollback(self) -> NoReturn:
         raise StateError("back out the global transaction, not one of its connections")
 
+    def restore_defaults(self) -> None:
+        """Drops what the TP has set on the connection for an earlier caller."""
+        self.row_factory = tuple_row
+        self.cursor_factory = psycopg.Cursor
+        self.server_cursor_factory = psycopg.ServerCursor
+        # A statement that psycopg has prepared would outlive a change of its table.
+        self.prepare_threshold = None
+        self._adapters = None
+        self._notice_handlers.clear()
+        self._notify_handlers.clear()
+        # Older versions of psycopg keep no notifications.
+        if backlog := getattr(self, "_notifies_backlog", None):
+            backlog.clear()
+
     def wait(self, *arguments: Any, **options: Any) -> Any:
         """Every statement passes through here. Outside a transaction it would commit alone."""
         if self.lent_to and (
@@ -48,15 +62,14 @@ class Driver:
     _connection: Connection
 
     def lend_to(self, transaction: Transaction) -> Connection:
-        self._connection.lent_to = transaction
+        if self._connection.lent_to is not transaction:
+            self._connection.restore_defaults()
+            self._connection.lent_to = transaction
         return self._connection
 
     def connect(self, connection: str) -> None:
         self.disconnect()
-        # A statement that psycopg has prepared unasked would outlive a change of its table.
-        self._connection = Connection.connect(
-            connection, autocommit=True, prepare_threshold=sys.maxsize
-        )
+        self._connection = Connection.connect(connection, autocommit=True)
 
     def disconnect(self) -> None:
         if hasattr(self, "_connection"):

@@ -39,7 +39,7 @@ fn postgres_commits_all_or_nothing() {
         ("pg-ignoring db SELECT 1/0", "an earlier statement"),
         ("pg db INSERT INTO once VALUES (1), (1)", "duplicate key"),
         ("pg db ROLLBACK; BEGIN", "ended or reset"),
-        ("pg db COMMIT", "only the global transaction may commit"),
+        ("pg db COMMIT", "the TP sent COMMIT, but only the global"),
         ("pg-ignoring db COMMIT", "ended or reset"),
         (
             "pg db ROLLBACK\npg db INSERT INTO ledger VALUES ('alone')",

@@ -167,6 +167,18 @@ fn check_names_what_postgresql_lacks() {
         assert_passes(&host),
         "max_prepared_transactions is 64, but its TPs may have 256 shells"
     );
+    server
+        .sql("ALTER ROLE generic CONNECTION LIMIT 256; ALTER DATABASE postgres CONNECTION LIMIT 9");
+    server.sql("ALTER ROLE generic SET default_transaction_read_only = on");
+    server.restart_with(&["synchronous_standby_names=absent", "max_wal_senders=0"]);
+    assert_mentions!(
+        assert_passes(&host),
+        "CONNECTION LIMIT of the role generic is 256",
+        "database's CONNECTION LIMIT is 9",
+        "no synchronous standby",
+        "read-only for now"
+    );
+    server.restart_with(&[]);
     host.configure(&format!("{local}recovery_user = 'bob'"));
     assert_fails(&host, "GRANT \"generic\" TO \"bob\"");
     server.sql("GRANT generic TO bob");
@@ -179,13 +191,34 @@ fn check_names_what_postgresql_lacks() {
     assert_fails(&host, "there is no account missing");
     let replica = format!("{} user=admin", standby.socket());
     host.configure(&shop(&replica));
-    assert_fails(&host, "standby");
+    assert_fails(&host, "is a standby");
+    host.configure(&shop(&format!(
+        "{replica} options=--default_transaction_isolation=serializable"
+    )));
+    let (_, printed) = check(&host);
+    assert!(
+        printed.contains("is a standby") && !printed.contains("recovery_user"),
+        "{printed}"
+    );
     host.configure(&format!("{local}[queue]\nstore = {replica:?}"));
     assert_fails(&host, "store can't be used: the server is a standby");
 
     host.configure("[resource.shop]\nkind = 'postgresql'\nconnection_file = 'secret'");
     let secret = host.write("secret", "");
     fs::set_permissions(&secret, std::os::unix::fs::PermissionsExt::from_mode(0o600)).unwrap();
+    for (bytes, reason) in [
+        (&b"\xef\xbb\xbf\r\n"[..], "secret is empty"),
+        (b"\xff\xfeh\0o\0", "secret is not UTF-8 text; save it"),
+        (b"h\0o\0", "secret is not UTF-8 text; save it"),
+        (b"host=a\n# hunter2", "secret has a comment on line 2"),
+        (
+            b"password=my hunter2",
+            "secret: the connection string is malformed",
+        ),
+    ] {
+        fs::write(&secret, bytes).unwrap();
+        assert_fails(&host, reason);
+    }
     let login = format!(
         "port={} dbname=postgres user=secret password=hunter2 sslmode=verify-full",
         server.port
@@ -210,6 +243,11 @@ fn check_names_what_postgresql_lacks() {
     host.configure(&local);
     server.restart_with(&["max_prepared_transactions=0"]);
     assert_fails(&host, "max_prepared_transactions = 0");
+    host.write(
+        "profiles/LOST.toml",
+        "name = 'LOST'\nprogram = ['/nowhere']",
+    );
+    assert_fails(&host, "no connection was tried");
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! A database's troubles cost a request no attempt, and the request's own faults still do.
 
+use multitrans_test_databases::tls::TlsMariaDb;
 use multitrans_test_databases::{MariaDb, TROUBLE};
 
 use super::*;
@@ -74,6 +75,7 @@ fn postgres_troubles_are_free_wherever_they_come_and_however_the_tp_reacts() {
         "pg-ignoring db SELECT trouble('40001')\npg db SELECT 1",
         "pg db INSERT INTO late VALUES ('40001')",
         "pg db INSERT INTO late VALUES ('53100')",
+        "pg db INSERT INTO late VALUES ('53200')",
         "pg-copy db COPY late FROM STDIN",
         "pg db SAVEPOINT s; SELECT trouble('40001')",
     ];
@@ -160,6 +162,10 @@ fn a_shell_whose_prepared_statement_is_outdated_is_replaced() {
         assert_done(&host, put(&host, "T", script));
     }
     assert_eq!(ledger(&database), ["kept"; 3]);
+    assert_mentions!(
+        dies_at_once(&host, "pg db SELECT 'x'::int"),
+        "invalid input"
+    );
     assert_mentions!(
         dies_at_once(&host, "pg db SELECT nothing()"),
         "does not exist"
@@ -324,4 +330,178 @@ fn a_busy_pgbouncer_never_passes_for_a_session_of_ones_own() {
             });
         }
     });
+}
+
+#[test]
+#[cfg_attr(not(root), ignore = "needs root")]
+fn a_connection_limit_only_slows_the_work() {
+    let (postgres, mariadb) = (with_ledger(Postgres::start()), TlsMariaDb::start());
+    postgres.sql("CREATE ROLE few LOGIN CONNECTION LIMIT 3; GRANT ALL ON ledger TO few");
+    mariadb
+        .sql("CREATE TABLE test.ledger (entry text); ALTER USER plain WITH MAX_USER_CONNECTIONS 3");
+    for (verb, kind, connection) in [
+        (
+            "pg",
+            "postgresql",
+            postgres.connection_to("few", "postgres"),
+        ),
+        (
+            "my",
+            "mariadb",
+            format!(
+                "mysql://plain@localhost/test?socket={}",
+                mariadb.file("socket")
+            ),
+        ),
+    ] {
+        let host = Host::create();
+        let limited = format!("[resource.db]\nkind = '{kind}'\nconnection = '{connection}'");
+        let _scheduler = start(
+            &host,
+            &format!("[class.default]\nmin = 12\nmax = 12\n{limited}"),
+        );
+        let script = format!("{verb} db {}\noutlast 20", insert("row"));
+        for id in Vec::from_iter((0..100).map(|_| put(&host, "T", &script))) {
+            assert_done(&host, id);
+        }
+        // A request that comes alone must find a shell with a connection too.
+        for _ in 0..5 {
+            assert_done(&host, put(&host, "T", &script));
+        }
+    }
+    assert_eq!(ledger(&postgres).len(), 105);
+    assert_eq!(mariadb.sql("SELECT count(*) FROM test.ledger"), ["105"]);
+}
+
+#[test]
+#[cfg_attr(not(root), ignore = "needs root")]
+fn a_lock_that_outlasts_the_time_out_costs_no_attempt() {
+    let (postgres, mariadb) = (
+        with_ledger(Postgres::start()),
+        with_ledger(MariaDb::start()),
+    );
+    let host = Host::create();
+    host.configure(&(resource("pg", &postgres) + &resource("my", &mariadb)));
+    teller(&host, "T", &["pg", "my"], 1, "timeout = '2s'");
+    let _scheduler = host.serve();
+    let mut migration = postgres.client();
+    migration.batch_execute("BEGIN; LOCK ledger").unwrap();
+    let mut other = multitrans_resources::mysql::Conn::new(&*mariadb.connection()).unwrap();
+    multitrans_resources::mysql::prelude::Queryable::query_drop(
+        &mut other,
+        "LOCK TABLES ledger WRITE",
+    )
+    .unwrap();
+    let ids =
+        ["pg pg", "my my"].map(|verb| put(&host, "T", &format!("{verb} {}", insert("patient"))));
+    wait_until("several tries", || {
+        host.bill(ALICE, "T").conversations() >= 8
+    });
+    drop((migration, other));
+    ids.into_iter().for_each(|id| assert_done(&host, id));
+
+    postgres.sql("ALTER ROLE admin SET lock_timeout = 70");
+    wait_until("the server's shorter limit", || {
+        host.call(ALICE, "T", "pg-ask pg SHOW lock_timeout")
+            .succeeds()
+            == "done 70ms"
+    });
+}
+
+/// An outage is repeated for ever, and a conflict only so often.
+#[test]
+fn only_what_a_request_cannot_cause_by_itself_is_an_outage() {
+    use multitrans_resource_manager::{FaultKind, ResourceKind, ResourceManager, Xid};
+    use multitrans_resources::mysql::prelude::Queryable;
+
+    let xid = |number: u32| Xid::new(1, number.to_string(), "db").unwrap();
+    let minute = std::time::Duration::from_secs(60);
+    let database = with_ledger(MariaDb::start());
+    database
+        .sql("SET GLOBAL max_heap_table_size = 16384, SESSION max_heap_table_size = 16384; CREATE TABLE heap (x int) ENGINE = MEMORY");
+    let mut mariadb = multitrans_resources::Mysql::default();
+    mariadb
+        .connect(&super::callers::spec(
+            ResourceKind::Mysql,
+            database.connection(),
+            false,
+        ))
+        .unwrap();
+    let overfill = |table| format!("INSERT INTO {table} SELECT seq FROM seq_1_to_99999");
+    let temporary = |table| {
+        format!(
+            "CREATE TEMPORARY TABLE {table} (x int) ENGINE = MEMORY; {}",
+            overfill(table)
+        )
+    };
+    let full_disk = "SIGNAL SQLSTATE 'HY000' SET MYSQL_ERRNO = 1114, MESSAGE_TEXT = 'The table ''ledger'' is full'";
+    for (sql, kind) in [
+        (overfill("heap"), FaultKind::Conflict),
+        (temporary("scratch"), FaultKind::Conflict),
+        (temporary("ledger"), FaultKind::Conflict),
+        (full_disk.into(), FaultKind::Unreachable),
+    ] {
+        mariadb.start(&xid(0), minute).unwrap();
+        let failure = sql.split("; ").try_for_each(|sql| mariadb.query_drop(sql));
+        assert_mentions!(failure.unwrap_err(), "is full");
+        assert_eq!(mariadb.abort(&xid(0)).unwrap_err().kind, kind, "{sql}");
+    }
+
+    let database = Postgres::start();
+    database.sql(
+        "CREATE TABLE late (locks int);
+         CREATE FUNCTION late() RETURNS trigger LANGUAGE plpgsql AS
+         'BEGIN PERFORM pg_advisory_xact_lock(n) FROM generate_series(1, NEW.locks) n; RETURN NULL; END';
+         CREATE CONSTRAINT TRIGGER late AFTER INSERT ON late INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION late()",
+    );
+    let mut postgres = multitrans_resources::Postgres::default();
+    postgres
+        .connect(&super::callers::spec(
+            ResourceKind::Postgresql,
+            database.connection(),
+            false,
+        ))
+        .unwrap();
+    let mut prepare = |number, locks: i32| {
+        postgres.start(&xid(number), minute).unwrap();
+        postgres
+            .execute("INSERT INTO late VALUES ($1)", &[&locks])
+            .unwrap();
+        postgres.prepare(&xid(number)).err()
+    };
+    assert_eq!(prepare(0, 1_000_000).unwrap().kind, FaultKind::Conflict);
+    let no_slot = (1..).find_map(|number| prepare(number, 0)).unwrap();
+    assert_eq!(no_slot.kind, FaultKind::Unreachable, "{no_slot}");
+}
+
+#[test]
+fn an_unfit_value_outdates_a_shell_only_after_a_change_of_columns() {
+    use multitrans_resource_manager::{ResourceKind, ResourceManager, Xid};
+
+    let database = Postgres::start();
+    database.sql("CREATE TABLE items (code int)");
+    let mut postgres = multitrans_resources::Postgres::default();
+    postgres
+        .connect(&super::callers::spec(
+            ResourceKind::Postgresql,
+            database.connection(),
+            false,
+        ))
+        .unwrap();
+    postgres
+        .batch_execute("PREPARE kept AS INSERT INTO public.items VALUES ($1)")
+        .unwrap();
+    let xid = Xid::new(1, "a", "db").unwrap();
+    for (change, is_outdated) in [
+        ("SELECT 1", false),
+        ("ALTER TABLE items ALTER code TYPE text", true),
+    ] {
+        database.sql(change);
+        postgres
+            .start(&xid, std::time::Duration::from_secs(60))
+            .unwrap();
+        postgres.batch_execute("EXECUTE kept('A1')").unwrap_err();
+        assert_mentions!(postgres.abort(&xid).unwrap_err(), "invalid input");
+        assert_eq!(postgres.is_outdated(), is_outdated);
+    }
 }
