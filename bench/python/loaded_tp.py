@@ -1,10 +1,14 @@
 """An echo behind a real application's start-up. Its argument is `django` or `pandas`."""
 
 import io
+import site
 import sys
 from collections.abc import Callable
 
 import multitrans
+
+# The wheel is only unpacked beside this file, and a template needs its .pth file to be run.
+site.addsitedir(sys.path[0])
 
 urlpatterns: list[object] = []
 

@@ -14,6 +14,7 @@ pub mod keyring;
 pub mod limits;
 pub mod login;
 pub mod private;
+pub mod root_only;
 pub mod shared_memory;
 pub mod signal_mask;
 pub mod socket;

@@ -50,6 +50,26 @@ impl Limits {
         }
     }
 
+    /// Takes over what a program has changed from `before` to `after`, within these hard limits.
+    pub(crate) fn keep_changes(&mut self, before: &Self, after: &Self) {
+        for ((resource, before), (_, after)) in before.iter().zip(after.iter()) {
+            self.change(resource, |mut limit| {
+                if after.current != before.current {
+                    limit.current = at_most(after, limit.maximum).current;
+                }
+                match after.maximum == before.maximum {
+                    true => limit,
+                    false => at_most(limit, after.maximum),
+                }
+            });
+        }
+    }
+
+    /// Whether any of the process's hard limits is below the one here.
+    pub(crate) fn is_any_lowered(&self) -> bool {
+        (self.iter()).any(|(resource, limit)| at_most(limit, getrlimit(resource).maximum) != limit)
+    }
+
     /// Sets the limits, each no higher than the present hard one.
     pub fn set_as_far_as_allowed(&self) -> rustix::io::Result<()> {
         self.iter().try_for_each(|(resource, limit)| {

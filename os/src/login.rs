@@ -35,12 +35,10 @@ impl Login {
 
     /// Reads this process's settings. It must have one thread.
     pub fn capture() -> Self {
-        let umask = rustix::process::umask(Mode::RWXG | Mode::RWXO);
-        rustix::process::umask(umask);
         let login_uid = fs::read_to_string(LOGIN_UID).ok();
         Self {
             limits: Limits::capture(),
-            umask: Some(umask.bits()),
+            umask: Some(umask()),
             nice: rustix::process::getpriority_process(None).ok(),
             login_uid: login_uid.and_then(|uid| uid.parse().ok()),
             has_user_keyring: true,
@@ -75,4 +73,11 @@ impl Login {
             let _ = fs::write(LOGIN_UID, uid.to_string());
         }
     }
+}
+
+/// The process must have one thread.
+pub(crate) fn umask() -> u32 {
+    let umask = rustix::process::umask(Mode::RWXG | Mode::RWXO);
+    rustix::process::umask(umask);
+    umask.bits()
 }

@@ -1,15 +1,12 @@
-//! Whether anyone but root could change a file, or what its path leads to.
+//! Refuses files that anyone but root could change, and names the remedy.
 
-use std::fs::{self, Metadata};
-use std::io;
-use std::os::unix::fs::MetadataExt;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use multitrans_os::root_only::{self, Fault};
 
 use crate::Problem;
 use crate::problem::{printable, printable_path};
-
-/// The kernel's limit on symbolic links in one path.
-const MAX_SYMLINKS: u32 = 40;
 
 /// Who may be able to change the configuration and its programs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -72,77 +69,22 @@ pub fn open_root_only(path: &Path) -> io::Result<fs::File> {
 }
 
 /// Checks that only root can change `path`, the directories above it and the links on the way.
-///
-/// A sticky directory such as `/tmp` may lie on the way, since nobody else can replace root's
-/// entry in it. It may not be the end, since anybody can add to it.
 pub fn check_root_only(path: &Path) -> Result<(), Untrusted> {
-    let mut rest =
-        std::path::absolute(path).map_err(|error| Untrusted::unreadable(path, &error))?;
-    let mut reached = PathBuf::new();
-    let mut symlinks = 0;
-    let examine = |path: &Path| {
-        fs::symlink_metadata(path).map_err(|error| Untrusted::unreadable(path, &error))
-    };
-    loop {
-        let mut components = rest.components();
-        let Some(component) = components.next() else {
-            return check_entry(&reached, &examine(&reached)?, false);
+    root_only::check(path).map_err(|(path, fault)| {
+        let run = |command: &str| {
+            format!(
+                "a root scheduler uses only what root alone can change: move the files to such a place, or, outside users' homes, run `{command} {}`",
+                shell_word(&path)
+            )
         };
-        let mut next = components.as_path().to_owned();
-        match component {
-            Component::CurDir => {}
-            // `reached` holds no link, so its parent is the kernel's `..`.
-            Component::ParentDir => drop(reached.pop()),
-            _ => {
-                reached.push(component);
-                let metadata = examine(&reached)?;
-                check_entry(&reached, &metadata, true)?;
-                if metadata.is_symlink() {
-                    symlinks += 1;
-                    if symlinks > MAX_SYMLINKS {
-                        return Err(Untrusted::new(
-                            path,
-                            "leads through a loop of symbolic links",
-                            "repair the links",
-                        ));
-                    }
-                    let target = fs::read_link(&reached)
-                        .map_err(|error| Untrusted::unreadable(&reached, &error))?;
-                    next = target.join(next);
-                    reached.pop();
-                }
-            }
-        }
-        rest = next;
-    }
-}
-
-fn check_entry(path: &Path, metadata: &Metadata, is_ancestor: bool) -> Result<(), Untrusted> {
-    let refuse = |fault: &str, command: &str| {
-        let remedy = format!(
-            "a root scheduler uses only what root alone can change: move the files to such a place, or, outside users' homes, run `{command} {}`",
-            shell_word(path)
-        );
-        Err(Untrusted::new(path, fault, remedy))
-    };
-    if metadata.uid() != 0 {
-        return refuse(
-            &format!("belongs to uid {}, not to root", metadata.uid()),
-            "chown -h root",
-        );
-    }
-    let mode = metadata.mode();
-    let sticky = metadata.is_dir() && mode & libc::S_ISVTX != 0;
-    if metadata.is_symlink() || (sticky && is_ancestor) {
-        Ok(())
-    } else if mode & libc::S_IWOTH != 0 {
-        refuse("is writable by everyone", "chmod go-w")
-    } else if mode & libc::S_IWGRP != 0 {
-        // With a POSIX ACL these bits are its mask, which bounds every named user and group.
-        refuse("is writable by its group or through an ACL", "chmod go-w")
-    } else {
-        Ok(())
-    }
+        let remedy = match &fault {
+            Fault::Unreadable(error) => return Untrusted::unreadable(&path, error),
+            Fault::LinkLoop => "repair the links".into(),
+            Fault::Owner(_) => run("chown -h root"),
+            Fault::WritableByAll | Fault::WritableByGroup => run("chmod go-w"),
+        };
+        Untrusted::new(&path, &fault.to_string(), remedy)
+    })
 }
 
 /// Quotes a path, because a remedy gets pasted into root's shell and someone else may have named

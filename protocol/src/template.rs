@@ -12,6 +12,7 @@ use std::ffi::OsString;
 
 use multitrans_os::identity::User;
 use multitrans_os::login::Login;
+use multitrans_os::template::Settings;
 use multitrans_os::working_directory::WorkingDirectory;
 use serde::{Deserialize, Serialize};
 
@@ -29,6 +30,8 @@ pub type Variable = (OsString, OsString);
 pub struct ForkPlan {
     /// Whom the shell becomes for good. With `None` it keeps the template's identity and power.
     pub user: Option<(User, Login)>,
+    /// What the template started with. Where start-up has changed one, that wins over the login's.
+    pub template_settings: Settings,
     pub directory: Option<WorkingDirectory>,
     /// The variables that are removed, unless start-up has changed them.
     pub template_variables: Vec<Variable>,

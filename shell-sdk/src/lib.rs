@@ -38,6 +38,7 @@ mod allocate;
 mod attached;
 mod caller;
 mod client;
+mod code_paths;
 mod conversation;
 mod diversion;
 mod events;
@@ -78,6 +79,7 @@ pub use user::User;
 /// What the other crates of multitrans need. It may change in any release.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::code_paths::require_root_only;
     pub use multitrans_protocol::control::{Origin, Principal, Target};
     pub use multitrans_protocol::session::Options;
 

@@ -27,7 +27,7 @@ use crate::intake::Intake;
 use crate::reporter::{Reporter, Serving, SharedReporter};
 use crate::template::{self, Fork};
 use crate::user::User;
-use crate::{ErrorKind, Result, Schedule, withheld};
+use crate::{ErrorKind, Result, Schedule, code_paths, withheld};
 
 /// How long [`Shell::get_transaction`] waits before it reports that there is no work.
 const NO_WORK_AFTER: Duration = Duration::from_secs(300);
@@ -113,8 +113,9 @@ impl Shell {
         match (shell.config.switches, &shell.fork_orders) {
             (true, Some(_)) => template::hold_back_privilege(&shell.config)?,
             (true, None) => capabilities::confine_to_this_process()?,
-            (false, _) => {}
+            (false, _) => return Ok(shell),
         }
+        code_paths::check_search_paths().map_err(|error| ErrorKind::StartFailed.because(error))?;
         Ok(shell)
     }
 

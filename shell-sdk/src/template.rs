@@ -2,20 +2,23 @@
 
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 
 use multitrans_client::default_socket;
 use multitrans_os::private::PrivateFd;
 use multitrans_os::socket::{self, Receiver};
 use multitrans_os::template::inheritance::Inheritance;
-use multitrans_os::template::{Cloned, Monitor, Template, exit, privilege};
-use multitrans_protocol::link::{Report, Schedule, ShellConfig};
+use multitrans_os::template::{
+    Cloned, InitialVariable, Monitor, Settings, Template, exit, privilege,
+};
+use multitrans_protocol::link::{Report, SHELL_VARIABLE, Schedule, ShellConfig};
 use multitrans_protocol::message;
 use multitrans_protocol::template::{ForkPlan, MAX_PLAN, Started};
 use rustix::io::Errno;
 
 use crate::reporter::Reporter;
-use crate::{ErrorKind, Result};
+use crate::{ErrorKind, Result, code_paths};
 
 /// An interpreter's own `fork`, which returns what the C library's does.
 pub type Fork<'a> = &'a dyn Fn() -> io::Result<i32>;
@@ -25,6 +28,13 @@ const REMEDY: &str = "Close or stop each before the first Get_Transaction, or ma
     from the profile";
 /// The reason for a failed start shows only the last lines of output.
 const MAX_NAMED: usize = 6;
+
+/// The state of the process at the end of start-up.
+struct Preloaded {
+    inheritance: Inheritance,
+    settings: Settings,
+    marker: Option<InitialVariable>,
+}
 
 /// Keeps the power to change identity from start-up, and from all that it runs.
 pub fn hold_back_privilege(config: &ShellConfig) -> Result<()> {
@@ -46,11 +56,11 @@ pub fn hold_back_privilege(config: &ShellConfig) -> Result<()> {
 /// lifeline. A failure ends the process, since no program could go on after it.
 pub fn serve(orders: PrivateFd, reporter: &mut Reporter, fork: Option<Fork<'_>>) -> [OwnedFd; 2] {
     let mut serve = |orders| {
-        let (template, inheritance) = prepare(reporter.output.as_fd())?;
+        let (template, preloaded) = prepare(reporter.output.as_fd())?;
         reporter.report_overhead();
         reporter.report(Report::Ready);
-        let (monitor, channel) = clone_on_order(&template, orders)?;
-        start_shell(monitor, &channel, &inheritance, fork)
+        let (monitor, channel) = clone_on_order(&template, &preloaded.settings, orders)?;
+        start_shell(monitor, &channel, &preloaded, fork)
     };
     serve(orders).unwrap_or_else(|error| {
         let _ = writeln!(io::stderr(), "{error}");
@@ -58,7 +68,8 @@ pub fn serve(orders: PrivateFd, reporter: &mut Reporter, fork: Option<Fork<'_>>)
     })
 }
 
-fn prepare(output: BorrowedFd<'_>) -> io::Result<(Template, Inheritance)> {
+fn prepare(output: BorrowedFd<'_>) -> io::Result<(Template, Preloaded)> {
+    code_paths::check_libraries()?;
     let refuse = |things: &[String]| {
         let named = things[..things.len().min(MAX_NAMED)].join("\n- ");
         io::Error::other(format!(
@@ -67,12 +78,21 @@ fn prepare(output: BorrowedFd<'_>) -> io::Result<(Template, Inheritance)> {
     };
     let template = Template::new()?.map_err(|name| refuse(&[format!("the thread `{name}`")]))?;
     let inheritance = Inheritance::survey(output, &default_socket())?;
-    Ok((template, inheritance.map_err(|things| refuse(&things))?))
+    let preloaded = Preloaded {
+        inheritance: inheritance.map_err(|things| refuse(&things))?,
+        settings: Settings::capture(),
+        marker: InitialVariable::find(SHELL_VARIABLE)?,
+    };
+    Ok((template, preloaded))
 }
 
 /// Returns only in a monitor, with its socket to the scheduler. `orders` is closed by then, so that
 /// no shell can see another's.
-fn clone_on_order(template: &Template, orders: PrivateFd) -> io::Result<(Monitor<'_>, UnixStream)> {
+fn clone_on_order<'a>(
+    template: &'a Template,
+    settings: &Settings,
+    orders: PrivateFd,
+) -> io::Result<(Monitor<'a>, UnixStream)> {
     loop {
         let mut receiver = Receiver {
             socket: orders.as_fd(),
@@ -81,6 +101,7 @@ fn clone_on_order(template: &Template, orders: PrivateFd) -> io::Result<(Monitor
         if io::Read::read(&mut receiver, &mut [0])? == 0 {
             exit(0);
         }
+        settings.restore_limits()?;
         let mut descriptors = receiver.descriptors.into_iter();
         let channel = UnixStream::from(descriptors.next().ok_or(io::ErrorKind::InvalidData)?);
         let cgroup = descriptors.next();
@@ -105,7 +126,7 @@ fn answer(channel: &UnixStream, pid: Result<i32, &io::Error>) {
 fn start_shell(
     monitor: Monitor<'_>,
     channel: &UnixStream,
-    inheritance: &Inheritance,
+    preloaded: &Preloaded,
     fork: Option<Fork<'_>>,
 ) -> io::Result<[OwnedFd; 2]> {
     let mut receiver = Receiver {
@@ -114,15 +135,28 @@ fn start_shell(
     };
     let plan = message::read::<ForkPlan>(&mut receiver, MAX_PLAN);
     let descriptors = <[OwnedFd; 3]>::try_from(receiver.descriptors);
-    let (Ok(plan), Ok([output, link, lifeline])) = (plan, descriptors) else {
+    let (Ok(mut plan), Ok([output, link, lifeline])) = (plan, descriptors) else {
         exit(1);
     };
     rustix::process::setsid()?;
-    inheritance.take_over(output.as_fd())?;
+    preloaded.inheritance.take_over(output.as_fd())?;
     monitor.reseed()?;
     set_variables(&monitor, &plan);
-    if let Some((user, login)) = &plan.user {
+    // Without cgroups, the scheduler finds a shell's processes by the marker that /proc shows.
+    if let Some((marker, own)) = preloaded
+        .marker
+        .as_ref()
+        .zip(std::env::var_os(SHELL_VARIABLE))
+    {
+        monitor.overwrite(marker, own.as_bytes());
+    }
+    if let Some((user, login)) = &mut plan.user {
         privilege::become_user(user, login)?;
+        // Until now, the generic ID's processes could lower the monitor's limits too.
+        preloaded.settings.require_hard_limits()?;
+        preloaded
+            .settings
+            .keep_changes(&plan.template_settings, login);
         login.take_on()?;
     }
     let shell = monitor.fork_shell(fork);

@@ -10,6 +10,8 @@ use nix::errno::Errno;
 use rustix::fs::{FileType, Mode, OFlags, SeekFrom, fcntl_getfl, fstat, major, seek};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketType, sockopt};
 
+use super::udp;
+
 /// The C library's modules for SSSD and winbind keep a socket here, and open another after a fork.
 const NSS_SOCKETS: [&str; 3] = [
     "/var/lib/sss/pipes/",
@@ -25,8 +27,10 @@ enum Treatment {
     Share,
     /// It is the template's output, and becomes the shell's.
     Redirect,
-    /// The shell opens the file again, so that it has an offset of its own.
+    /// The shell opens the file again, so that it has an offset and locks of its own.
     Reopen(OFlags, u64),
+    /// The shell gets a new UDP socket, with this peer, so that no other shell receives its answers.
+    NewSocket(Option<SocketAddr>),
     /// Its owner notices a fork, and connects again. The shell gets /dev/null.
     Disconnect,
 }
@@ -76,6 +80,11 @@ impl Inheritance {
                 Treatment::Share => {}
                 Treatment::Redirect => replace(number, output)?,
                 Treatment::Disconnect => replace(number, fs::File::open("/dev/null")?.as_fd())?,
+                Treatment::NewSocket(peer) => {
+                    // SAFETY: it has stayed open since the survey, and there is no other thread.
+                    let socket = unsafe { BorrowedFd::borrow_raw(number) };
+                    replace(number, udp::copy(socket, peer)?.as_fd())?;
+                }
                 Treatment::Reopen(flags, offset) => {
                     let file = rustix::fs::open(&path, flags, Mode::empty()).map_err(|error| {
                         let name = fs::read_link(&path).unwrap_or_default();
@@ -117,20 +126,22 @@ fn treatment(
             kind.trim_matches(['[', ']'])
         )));
     }
+    let reopen = |flags| {
+        let kept =
+            OFlags::RWMODE | OFlags::APPEND | OFlags::NONBLOCK | OFlags::DIRECT | OFlags::SYNC;
+        seek(descriptor, SeekFrom::Current(0)).map(|at| Ok(Treatment::Reopen(flags & kept, at)))
+    };
     Ok(match FileType::from_raw_mode(file.st_mode) {
         _ if flags.contains(OFlags::PATH) => Ok(Treatment::Share),
         _ if (file.st_dev, file.st_ino) == (output.st_dev, output.st_ino) => {
             Ok(Treatment::Redirect)
         }
-        // This is a log. With offsets of their own, shells would overwrite each other's lines.
-        FileType::RegularFile if access == OFlags::WRONLY => Ok(Treatment::Share),
-        FileType::RegularFile if access == OFlags::RDWR && !flags.contains(OFlags::APPEND) => Err(
-            format!("the file {name}, open for reading and writing as a database's is"),
-        ),
-        FileType::RegularFile | FileType::Directory => Ok(Treatment::Reopen(
-            flags & (OFlags::RWMODE | OFlags::APPEND | OFlags::NONBLOCK | OFlags::DIRECT),
-            seek(descriptor, SeekFrom::Current(0))?,
+        FileType::RegularFile if access == OFlags::RDWR => Err(format!(
+            "the file {name}, open for reading and writing as a database's is"
         )),
+        // This is a log. Unless they append, shells overwrite each other's lines.
+        FileType::RegularFile if access == OFlags::WRONLY => reopen(flags | OFlags::APPEND)?,
+        FileType::RegularFile | FileType::Directory => reopen(flags)?,
         FileType::CharacterDevice if major(file.st_rdev) == MEMORY_DEVICES => Ok(Treatment::Share),
         FileType::Socket => socket_treatment(descriptor, scheduler)?,
         FileType::Fifo if target.is_absolute() => Err(format!("the pipe {name}")),
@@ -145,14 +156,21 @@ fn socket_treatment(
 ) -> io::Result<Result<Treatment, String>> {
     let is_datagram = sockopt::socket_type(socket)? == SocketType::DGRAM;
     let peer = net::getpeername(socket).ok().flatten();
-    if sockopt::socket_domain(socket)? != AddressFamily::UNIX {
-        return Ok(match peer.and_then(|it| SocketAddr::try_from(it).ok()) {
-            Some(address) => Err(format!("a connection to {address}")),
-            // Syslog and statsd clients have one, and only send.
-            None if is_datagram => Ok(Treatment::Share),
-            None => Err("a network socket".into()),
-        });
+    let family = sockopt::socket_domain(socket)?;
+    if family != AddressFamily::UNIX {
+        let peer = peer.and_then(|it| SocketAddr::try_from(it).ok());
+        if is_datagram && matches!(family, AddressFamily::INET | AddressFamily::INET6) {
+            return Ok(match udp::disconnect(socket)? {
+                Some(address) => Err(format!("a UDP socket that is bound to {address}")),
+                None => Ok(Treatment::NewSocket(peer)),
+            });
+        }
+        return Ok(Err(match peer {
+            Some(address) => format!("a connection to {address}"),
+            None => "a network socket".into(),
+        }));
     }
+    let is_bound = net::getsockname(socket)?.addr_len() as usize > size_of::<libc::sa_family_t>();
     let peer = peer.and_then(|peer| SocketAddrUnix::try_from(peer).ok());
     let path = peer.as_ref().and_then(SocketAddrUnix::path_bytes);
     let path = path.map(String::from_utf8_lossy).unwrap_or_default();
@@ -162,8 +180,8 @@ fn socket_treatment(
         _ if is_from_scheduler || Path::new(&*path) == scheduler => Ok(Treatment::Disconnect),
         path if NSS_SOCKETS.iter().any(|it| path.starts_with(it)) => Ok(Treatment::Disconnect),
         "" => Err("a Unix socket, such as an event loop has".into()),
-        // Such as /dev/log.
-        _ if is_datagram => Ok(Treatment::Share),
+        // Such as /dev/log. Without an address, it gets no answers.
+        _ if is_datagram && !is_bound => Ok(Treatment::Share),
         path => Err(format!("a connection to {path}")),
     })
 }

@@ -5,8 +5,11 @@
 //! which takes the shell's identity, forks the shell, and then only waits for it.
 
 pub mod inheritance;
+mod initial_variable;
 mod monitor;
 pub mod privilege;
+mod settings;
+mod udp;
 
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
@@ -15,7 +18,9 @@ use std::{fs, io, mem, ptr, thread};
 use nix::errno::Errno;
 use rustix::process::{Pid, WaitOptions};
 
+pub use self::initial_variable::InitialVariable;
 pub use self::monitor::Monitor;
+pub use self::settings::Settings;
 use crate::fork::{self, Parent};
 use crate::signal_mask::SignalMask;
 use crate::threads;

@@ -8,7 +8,7 @@ use nix::errno::Errno;
 use nix::sys::signal::SigSet;
 use rustix::process::{self, Pid, Signal, WaitOptions};
 
-use super::{exit, privilege};
+use super::{InitialVariable, exit, privilege};
 use crate::signal_mask::SignalMask;
 
 /// This process, while it is a clone of the template with one thread and every signal blocked.
@@ -30,6 +30,19 @@ impl<'a> Monitor<'a> {
                 Some(value) => std::env::set_var(name, value),
                 None => std::env::remove_var(name),
             }
+        }
+    }
+
+    /// Changes what /proc shows of a variable, for all descendants too. A longer value is cut short.
+    pub fn overwrite(&self, variable: &InitialVariable, value: &[u8]) {
+        // SAFETY: the memory is writable and has that length, and there is no other thread.
+        unsafe {
+            ptr::write_bytes(variable.value, 0, variable.length);
+            ptr::copy(
+                value.as_ptr(),
+                variable.value,
+                value.len().min(variable.length),
+            );
         }
     }
 

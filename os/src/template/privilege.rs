@@ -15,6 +15,8 @@ use crate::login::Login;
 
 /// The scheduler sets this variable for a template.
 pub const TEMPLATE_VARIABLE: &str = "MULTITRANS_TEMPLATE";
+/// It sets this one too for a template that it starts as root, under no ceiling.
+pub const NO_CEILING_VARIABLE: &str = "MULTITRANS_TEMPLATE_NO_CEILING";
 
 /// Whether this process had started another before it first held its capabilities back.
 static WAS_EXPOSED: OnceLock<bool> = OnceLock::new();
@@ -36,6 +38,11 @@ static ON_LOAD: extern "C" fn() = {
 /// Whether the calling thread may take up the power to change identity.
 pub fn is_held() -> bool {
     capabilities(None).is_ok_and(|sets| sets.permitted.contains(SWITCHING))
+}
+
+/// Whether this is a template whose power no ceiling bounds.
+pub fn can_become_root() -> bool {
+    std::env::var_os(NO_CEILING_VARIABLE).is_some() && is_held()
 }
 
 /// Leaves the capabilities permitted, but neither effective nor open to any child. Returns false if

@@ -6,12 +6,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, bail};
 use multitrans_os::socket;
 use multitrans_process::spawn::tie_to_lifeline;
 use multitrans_profiles::Profile;
 use multitrans_protocol::template::{MAX_STARTED, Started};
 use multitrans_protocol::{Error, message};
+use nix::errno::Errno;
 use nix::sys::wait::{Id, WaitPidFlag, waitid};
 use nix::unistd::{Pid, getsid};
 use tokio::io::AsyncWriteExt;
@@ -21,7 +22,7 @@ use tokio::sync::watch;
 use super::cgroup::Cgroup;
 use super::launch::{Launched, no_task_to_spare};
 use super::pam_session::PamSession;
-use super::{LaunchJob, Supervisor, proc_stats, read_frame};
+use super::{LaunchJob, Supervisor, proc_stats, read_frame, tree};
 use crate::blocking;
 use crate::policy::ShellId;
 
@@ -73,6 +74,10 @@ impl Template {
 
     fn has_forked(&self) -> bool {
         self.has_forked.load(Ordering::Relaxed)
+    }
+
+    fn is_lost(&self, pid: Pid) -> bool {
+        self.has_forked() && proc_stats::is_zombie(pid)
     }
 
     async fn ready(&self) -> anyhow::Result<Pid> {
@@ -149,7 +154,11 @@ impl Supervisor {
             let answer = self.order_clone(&template, template_pid, direct, &spec.profile);
             let (started, channel) = answer.await?;
             let pid = match started {
-                Ok(pid) => self.adopt_monitor(Pid::from_raw(pid), template_pid, id)?,
+                Ok(pid) if self.adopt_monitor(Pid::from_raw(pid), template_pid, id) => {
+                    Pid::from_raw(pid)
+                }
+                Ok(_) if proc_stats::is_zombie(template_pid) => return Err(template.ended().await),
+                Ok(_) => bail!("its template named a process that it has not made"),
                 Err(nix::libc::EAGAIN) => bail!(no_task_to_spare(&spec.profile, &owner.user)),
                 Err(errno) => bail!(io::Error::from_raw_os_error(errno)),
             };
@@ -176,11 +185,9 @@ impl Supervisor {
         let (session, plan, lifeline_reader, lifeline) = match prepare.await {
             Ok(prepared) => prepared,
             Err(error) => {
-                self.kill_child(pid);
-                self.pids().remove(&pid);
-                let _ = blocking::run(move || multitrans_process::fork::reap(pid)).await;
-                let is_lost = template.has_forked() && proc_stats::is_zombie(template_pid);
-                return Err(if is_lost {
+                let supervisor = self.clone();
+                let _ = blocking::run(move || supervisor.discard_monitor(pid)).await;
+                return Err(if template.is_lost(template_pid) {
                     anyhow::anyhow!(TemplateLost)
                 } else {
                     error
@@ -230,17 +237,39 @@ impl Supervisor {
         }
     }
 
-    /// A template under a ceiling is not trusted to name just any process.
-    fn adopt_monitor(&self, pid: Pid, template: Pid, id: ShellId) -> anyhow::Result<Pid> {
+    /// Lists `pid` as `id`'s, if it is a monitor of this template's that nobody has adopted yet. A
+    /// template under a ceiling is not trusted to name just any process.
+    fn adopt_monitor(&self, pid: Pid, template: Pid, id: ShellId) -> bool {
         let peek = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
-        ensure!(
-            getsid(Some(pid)) == Ok(template)
-                && waitid(Id::Pid(pid), peek).is_ok()
-                && !self.pids().contains_key(&pid),
-            "its template named a process that it has not made"
-        );
-        self.pids().insert(pid, id);
-        Ok(pid)
+        let mut pids = self.pids();
+        let is_new = getsid(Some(pid)) == Ok(template)
+            && waitid(Id::Pid(pid), peek) != Err(Errno::ECHILD)
+            && !pids.contains_key(&pid);
+        if is_new {
+            pids.insert(pid, id);
+        }
+        is_new
+    }
+
+    /// Reaps the monitors that a template has cloned, but not lived to tell us of. The template must
+    /// have ended, and not have been reaped. It blocks.
+    pub(super) fn reap_lost_monitors(&self, template: Pid) {
+        let Some(id) = self.pids().get(&template).copied() else {
+            return;
+        };
+        for pid in tree::processes().map(Pid::from_raw) {
+            if self.adopt_monitor(pid, template, id) {
+                self.discard_monitor(pid);
+            }
+        }
+    }
+
+    /// It blocks.
+    fn discard_monitor(&self, pid: Pid) {
+        self.kill_child(pid);
+        let peek = WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT;
+        while waitid(Id::Pid(pid), peek) == Err(Errno::EINTR) {}
+        let _ = self.reap(pid);
     }
 
     fn kill_child(&self, pid: Pid) {
@@ -266,6 +295,12 @@ pub(super) enum Forked {
 }
 
 impl Monitor {
+    /// Returns a test of whether the template, which used to work, has ended. That kills its new monitors.
+    pub fn has_lost_template(&self) -> impl Fn() -> bool + use<> {
+        let (template, pid) = (self.template.clone(), self.template_pid);
+        move || template.is_lost(pid)
+    }
+
     /// Sends the plan, and waits for the fork.
     pub async fn fork(mut self) -> Forked {
         let exchange = async {
@@ -280,9 +315,6 @@ impl Monitor {
                 Forked::Shell(shell)
             }
             Ok(Err(nix::libc::EAGAIN)) => Forked::NoTaskToSpare,
-            Err(_) if self.template.has_forked() && proc_stats::is_zombie(self.template_pid) => {
-                Forked::TemplateLost
-            }
             _ => Forked::Failed,
         }
     }

@@ -4,12 +4,14 @@ use std::ffi::{CString, OsStr, OsString};
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Context;
 use multitrans_os::environment::user_variables;
 use multitrans_os::identity::User;
-use multitrans_profiles::{Io, Profile, UserCaps, check_program};
+use multitrans_os::working_directory::WorkingDirectory;
+use multitrans_profiles::{Io, Profile, UserCaps, check_program, check_root_only};
 use multitrans_protocol::control::SOCKET_VARIABLE;
 use multitrans_protocol::link::SHELL_VARIABLE;
 use multitrans_protocol::{Error, ErrorKind};
@@ -111,10 +113,24 @@ impl Supervisor {
             (Role::Template, None) => (UserCaps::default(), self.enforcement()),
             _ => (self.caps_of(user), self.enforcement()),
         };
+        let is_root = rustix::process::geteuid().is_root();
+        let marker = match job.role {
+            Role::Template => marker::of_template(job.id),
+            _ => marker::of(job.id),
+        };
+        let directory = match (&job.role, &job.ceiling) {
+            // It can become root, and interpreters load code from their working directory.
+            (Role::Template, None) if is_root => {
+                let configured = profile.working_directory.as_deref();
+                let safe = configured.filter(|path| check_root_only(path).is_ok());
+                WorkingDirectory::new(safe.or(Some(Path::new("/"))), user, true)
+            }
+            _ => job.spec.working_directory(user),
+        };
         Plan {
-            variables: self.variables(profile, user, &marker::of(job.id)),
+            variables: self.variables(profile, user, &marker),
             user: user.clone(),
-            directory: job.spec.working_directory(user),
+            directory,
             umask: profile.umask,
             no_new_privileges: !profile.allow_setuid_programs,
             oom_score: self.oom_score.clone(),
@@ -125,7 +141,7 @@ impl Supervisor {
                 (true, Some(_)) => caps.tasks.map(|tasks| tasks.div_ceil(2)),
                 (true, None) => None,
                 // Without root, the limit would count every process of the scheduler's user.
-                (false, _) => caps.tasks.filter(|_| rustix::process::geteuid().is_root()),
+                (false, _) => caps.tasks.filter(|_| is_root),
             },
         }
     }

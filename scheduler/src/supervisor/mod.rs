@@ -19,15 +19,16 @@ use std::collections::HashMap;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::Duration;
 
 use multitrans_os::identity::User;
+use multitrans_process::fork::Usage;
 use multitrans_profiles::{Config, UserCaps};
 use multitrans_protocol::{Error, ErrorKind, message};
 use nix::sys::signal::{Signal, killpg};
 use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
-use nix::unistd::Pid;
+use nix::unistd::{Pid, getsid};
 use rustix::process::Rlimit;
 use tokio::io::AsyncReadExt;
 use tokio::signal::unix::{Signal as Signals, SignalKind, signal};
@@ -178,6 +179,13 @@ impl Supervisor {
         self.pids.lock().expect("no panic under this lock")
     }
 
+    /// The child must have ended. It is listed for as long as it exists, so nobody else adopts it.
+    fn reap(&self, pid: Pid) -> io::Result<Usage> {
+        let mut pids = self.pids();
+        pids.remove(&pid);
+        multitrans_process::fork::reap(pid)
+    }
+
     /// Puts the caps in force for running shells too. Later processes get new PAM sessions.
     pub async fn configure(self: &Arc<Self>, config: &Config, caps: CapTable) {
         let is_root = rustix::process::geteuid().is_root();
@@ -216,9 +224,7 @@ impl Supervisor {
     /// Finds the shell whose login session, or else whose cgroup, holds the process. The cgroup is
     /// slow to find, so it is tried only if a match `is_likely`.
     pub fn shell_of(&self, pid: i32, is_likely: bool) -> Option<ShellId> {
-        let leader = nix::unistd::getsid(Some(Pid::from_raw(pid)))
-            .ok()
-            .filter(|_| pid > 0)?;
+        let leader = getsid(Some(Pid::from_raw(pid))).ok().filter(|_| pid > 0)?;
         let by_session = self.pids().get(&leader).copied();
         by_session.or_else(|| self.cgroups.as_ref().filter(|_| is_likely)?.shell_of(pid))
     }
@@ -287,19 +293,27 @@ impl Supervisor {
         };
         let (pid, cgroup) = (launched.pid, launched.cgroup.clone());
         let session = (launched.session.clone()).filter(|_| spec.tp.kind == TpKind::OneShot);
-        // A template's shells have its marker, and must outlive it.
+        // A template's shells have had its marker, and must outlive it.
         let marker = (!is_template).then(|| marker::of(id));
-        let mut ending = std::pin::pin!(self.await_exit(launched, marker, children));
+        let forked_shell = OnceLock::new();
+        let mut ending = std::pin::pin!(self.await_exit(launched, marker, &forked_shell, children));
         let (forked, exit) = match monitor {
             None => (Forked::Shell(pid), None),
-            Some(monitor) => tokio::select! {
-                biased;
-                forked = monitor.fork() => (forked, None),
-                exit = &mut ending => (Forked::Failed, Some(exit)),
-            },
+            Some(monitor) => {
+                let has_lost_template = monitor.has_lost_template();
+                let (forked, exit) = tokio::select! {
+                    biased;
+                    forked = monitor.fork() => (forked, None),
+                    exit = &mut ending => (Forked::Failed, Some(exit)),
+                };
+                match forked {
+                    Forked::Failed if has_lost_template() => (Forked::TemplateLost, exit),
+                    _ => (forked, exit),
+                }
+            }
         };
         let shell = match forked {
-            Forked::Shell(shell) => shell,
+            Forked::Shell(shell) if shell != pid => *forked_shell.get_or_init(|| shell),
             _ => pid,
         };
         report(
@@ -319,11 +333,13 @@ impl Supervisor {
         Ok(exit)
     }
 
-    /// Without a cgroup, `marker` finds the processes that have left the shell's process group.
+    /// Without a cgroup, `marker` finds the processes that have left the shell's process group. A
+    /// template has none.
     async fn await_exit(
-        &self,
+        self: &Arc<Self>,
         launched: Launched,
         marker: Option<String>,
+        forked_shell: &OnceLock<Pid>,
         mut children: Signals,
     ) -> io::Result<Exit> {
         let Launched {
@@ -339,6 +355,13 @@ impl Supervisor {
                 (_, Some(marker)) => tree::kill(pid, marker).await,
                 (_, None) => _ = killpg(pid, Signal::SIGKILL),
             }
+        };
+        // A monitor that is killed never learns its shell's CPU time, so that is read before any kill.
+        let mut cpu_of_fork = None;
+        let mut note_cpu = || {
+            let shell = forked_shell.get().filter(|_| cgroup.is_none());
+            let shell = shell.filter(|&&shell| getsid(Some(shell)) == Ok(pid));
+            cpu_of_fork = cpu_of_fork.max(shell.and_then(|it| proc_stats::cpu(it.as_raw() as u32)));
         };
         let (mut killed, mut stopped) = (false, false);
         // The child is not reaped yet, so its pid can't come to mean another process.
@@ -371,6 +394,7 @@ impl Supervisor {
                 // ever.
                 Ok(WaitStatus::Stopped(..)) if !stopped => {
                     stopped = true;
+                    note_cpu();
                     kill_tree().await;
                 }
                 Ok(_) => {}
@@ -384,21 +408,26 @@ impl Supervisor {
                 _ = children.recv() => {}
                 _ = &mut kill, if !killed => {
                     killed = true;
+                    note_cpu();
                     kill_tree().await;
                 }
             }
         };
+        note_cpu();
         let _ = killpg(pid, Signal::SIGKILL);
         if cgroup.is_some() || !clean {
             kill_tree().await;
         }
         drop(lifeline);
-        self.pids().remove(&pid);
-        let own = multitrans_process::fork::reap(pid)?;
+        if marker.is_none() {
+            let supervisor = self.clone();
+            let _ = blocking::run(move || supervisor.reap_lost_monitors(pid)).await;
+        }
+        let own = self.reap(pid)?;
         let peak_memory = cgroup.as_ref().and_then(|cgroup| cgroup.peak_memory());
         let cpu = match cgroup {
             Some(cgroup) => cgroup.finish().await.unwrap_or_default().max(own.cpu),
-            None => own.cpu,
+            None => own.cpu.max(cpu_of_fork.unwrap_or_default()),
         };
         Ok(Exit {
             refusal: None,

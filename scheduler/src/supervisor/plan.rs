@@ -9,7 +9,8 @@ use multitrans_os::environment::entry;
 use multitrans_os::identity::User;
 use multitrans_os::limits::{Limits, at_most};
 use multitrans_os::login::Login;
-use multitrans_os::template::privilege::TEMPLATE_VARIABLE;
+use multitrans_os::template::Settings;
+use multitrans_os::template::privilege::{NO_CEILING_VARIABLE, TEMPLATE_VARIABLE};
 use multitrans_os::working_directory::WorkingDirectory;
 use multitrans_process::namespace::UserNamespace;
 use multitrans_process::spawn::Launch;
@@ -88,6 +89,16 @@ fn variable((name, value): (&str, &str)) -> Variable {
     (name.into(), value.into())
 }
 
+fn template_variables(can_become_root: bool) -> Vec<Variable> {
+    let no_ceiling = can_become_root.then_some((NO_CEILING_VARIABLE, "1"));
+    Vec::from_iter(
+        TEMPLATE_VARIABLES
+            .into_iter()
+            .chain(no_ceiling)
+            .map(variable),
+    )
+}
+
 impl Plan {
     pub fn spawn(
         &self,
@@ -118,11 +129,11 @@ impl Plan {
             // a piped handler.
             limits.push((Resource::Core, exactly(1)));
         }
+        let is_root = rustix::process::geteuid().is_root();
         let environment = match is_template {
-            true => self.environment(&TEMPLATE_VARIABLES.map(variable)),
+            true => self.environment(&template_variables(is_root && ceiling.is_none())),
             false => self.environment(of_session.unwrap_or_default()),
         };
-        let is_root = rustix::process::geteuid().is_root();
         let launch = Launch {
             executable: &command.executable,
             opened: descriptors.program,
@@ -161,26 +172,26 @@ impl Plan {
         session: Option<SessionSettings>,
         open_files: Rlimit,
     ) -> ForkPlan {
+        let mut limits = Limits::capture();
+        limits.change(Resource::Nofile, |_| open_files);
         let SessionSettings {
             mut login,
             variables: mut defaults,
-        } = session.unwrap_or_else(|| {
-            let mut limits = Limits::capture();
-            limits.change(Resource::Nofile, |_| open_files);
-            SessionSettings {
-                login: Login::with_only(limits),
-                variables: Vec::new(),
-            }
+        } = session.unwrap_or_else(|| SessionSettings {
+            login: Login::with_only(limits.clone()),
+            variables: Vec::new(),
         });
         login.umask = self.umask.or(login.umask);
         if let Some(bytes) = self.data_limit {
-            login.limits.change(Resource::Data, |_| exactly(bytes));
+            for limits in [&mut limits, &mut login.limits] {
+                limits.change(Resource::Data, |_| exactly(bytes));
+            }
         }
         for (resource, bound) in self.bounds() {
             (login.limits).change(resource, |limit| at_most(limit, Some(bound)));
         }
         let path = variable(("PATH", SEARCH_PATH));
-        let mut of_template = Vec::from(TEMPLATE_VARIABLES.map(variable));
+        let mut of_template = template_variables(true);
         of_template.push(path.clone());
         defaults.push(path);
         // The template has the profile's variables already, and start-up may have changed them.
@@ -194,6 +205,10 @@ impl Plan {
         let is_own = spec.tp.kind != TpKind::Shared;
         ForkPlan {
             user: (is_own && rustix::process::geteuid().is_root()).then_some((self.user, login)),
+            template_settings: Settings {
+                limits,
+                umask: self.umask.unwrap_or(DEFAULT_UMASK),
+            },
             directory: is_own.then_some(self.directory),
             template_variables: of_template,
             default_variables: defaults,

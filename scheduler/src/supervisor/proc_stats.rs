@@ -60,5 +60,5 @@ pub fn sched_params(pid: u32) -> Option<SchedParams> {
 }
 
 pub fn is_zombie(pid: Pid) -> bool {
-    read::<Stat>(pid, "stat").is_none_or(|stat| stat.state == 'Z')
+    read::<Stat>(pid, "stat").is_none_or(|stat| matches!(stat.state, 'Z' | 'X'))
 }

@@ -52,7 +52,7 @@ fn kill_related(shell: Pid, marked: &HashSet<i32>) {
     }
 }
 
-fn processes() -> impl Iterator<Item = i32> {
+pub fn processes() -> impl Iterator<Item = i32> {
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }

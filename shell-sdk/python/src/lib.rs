@@ -21,7 +21,7 @@ mod _native {
         client::Client,
         errors::error_kinds,
         queue::Queue,
-        shell::{Shell, environment},
+        shell::{Shell, can_become_root, environment, require_root_only},
         syncpoint::Work,
         user::User,
     };

@@ -2,10 +2,12 @@
 
 use std::os::fd::{IntoRawFd, RawFd};
 use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use multitrans_sdk::internal::ShellExt;
+use multitrans_os::template::{exit, privilege};
+use multitrans_sdk::internal::{self, ShellExt};
 use multitrans_sdk::{ErrorKind, Outcome};
 use pyo3::prelude::*;
 use rustix::event::epoll;
@@ -28,6 +30,23 @@ pub struct Shell {
 #[pyfunction]
 pub fn environment() -> Vec<(Vec<u8>, Vec<u8>)> {
     Vec::from_iter(std::env::vars_os().map(|(name, value)| (name.into_vec(), value.into_vec())))
+}
+
+#[pyfunction]
+pub fn can_become_root() -> bool {
+    privilege::can_become_root()
+}
+
+/// A failure ends the process, since programs catch the exceptions of an import.
+#[pyfunction]
+pub fn require_root_only(paths: Vec<PathBuf>) {
+    if let Err(error) = paths
+        .iter()
+        .try_for_each(|it| internal::require_root_only(it))
+    {
+        eprintln!("{error}");
+        exit(1);
+    }
 }
 
 /// A request, or the name of another outcome.

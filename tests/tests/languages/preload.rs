@@ -1,7 +1,8 @@
 //! `preload = true` in Python and C, and with the libraries that real programs load.
 
 use std::fs;
-use std::net::TcpListener;
+use std::net::{TcpListener, UdpSocket};
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixDatagram;
 
 use multitrans_tests::*;
@@ -68,6 +69,15 @@ fn a_start_up_that_leaves_what_a_fork_would_break_is_refused_by_name() {
             "the thread `",
         ),
         ("p = os.pipe()", "a pipe"),
+        ("f = open('scratch', 'a+b')", "scratch, open for reading"),
+        (
+            "from socket import *; s = socket(AF_INET, SOCK_DGRAM); s.bind(('127.0.0.1', 0))",
+            "a UDP socket that is bound to 127.0.0.1:",
+        ),
+        (
+            "from socket import *; s = socket(AF_INET, SOCK_DGRAM); s.bind(('', 0)); port = s.getsockname(); s.close(); s = socket(AF_INET, SOCK_DGRAM); s.bind(port)",
+            "a UDP socket that is bound to 0.0.0.0:",
+        ),
         (
             "import asyncio; loop = asyncio.new_event_loop()",
             "an eventpoll instance",
@@ -97,14 +107,16 @@ fn each_shell_has_its_own_offsets_randomness_and_environment() {
     let start_up = "\
 import gc, importlib.util, logging, logging.handlers, random, ssl, subprocess, tempfile, uuid
 early = subprocess.getoutput(f'grep -h ^CapEff /proc/self/status /proc/{os.getpid()}/status')
-sys.path.insert(0, '')
 data = open('data', 'rb', buffering=0); data.read(7)
 notes = open('notes', 'a'); notes.write('once')
 handlers = [logging.FileHandler('log', 'w'), logging.handlers.SysLogHandler('syslog')]
 logging.basicConfig(format='%(message)s', handlers=handlers)
-own = random.Random(); context = ssl.create_default_context(); ssl.RAND_bytes(1)
+own = random.Random(); system = random.SystemRandom()
+random.gauss(0, 1), own.gauss(0, 1), system.gauss(0, 1)
+context = ssl.create_default_context(); ssl.RAND_bytes(1)
 os.environ['SET'] = 'early'
-hooked = []; os.register_at_fork(after_in_child=lambda: hooked.append(os.environ['USER']))";
+hooked = []; os.register_at_fork(after_in_child=lambda: hooked.append(os.environ['USER']))
+os.chdir('/'); sys.path.insert(0, '')";
     python(
         &host,
         "TP",
@@ -139,6 +151,9 @@ hooked = []; os.register_at_fork(after_in_child=lambda: hooked.append(os.environ
         ["alice\nbob\n", "once"]
     );
     for draw in [
+        "random.gauss(0, 1)",
+        "own.gauss(0, 1)",
+        "system.gauss(0, 1)",
         "random.random()",
         "own.random()",
         "ssl.RAND_bytes(16)",
@@ -169,7 +184,8 @@ fn numpy_and_pandas_work_in_each_shell() {
 import numpy, pandas
 square = numpy.ones((300, 300)); square @ square
 table = pandas.DataFrame({{'key': [1, 1, 2], 'value': [1, 2, 3]}})
-generator = numpy.random.default_rng(); legacy = numpy.random.RandomState()",
+generator = numpy.random.default_rng(); legacy = numpy.random.RandomState()
+numpy.random.randn(), legacy.randn()",
         libraries(&host)
     );
     python(&host, "TP", &start_up, "");
@@ -186,6 +202,8 @@ generator = numpy.random.default_rng(); legacy = numpy.random.RandomState()",
         );
     }
     for draw in [
+        "numpy.random.randn()",
+        "legacy.randn()",
         "numpy.random.rand()",
         "generator.random()",
         "legacy.rand()",
@@ -293,4 +311,226 @@ fn a_c_program_runs_its_fork_handlers_and_gets_its_own_random_numbers() {
     assert_ne!(first, second);
     let once = [("generic".to_owned(), "started".to_owned())];
     assert_eq!(logged(&host, "preloaded", "started"), once);
+}
+
+#[test]
+#[cfg_attr(not(root), ignore = "needs root")]
+fn each_shell_has_its_own_locks_and_udp_sockets() {
+    let host = Host::create();
+    let server = UdpSocket::bind("127.0.0.1:0").unwrap();
+    let start_up = format!(
+        "import fcntl; from socket import *
+lock = open('lock', 'w')
+def try_lock():
+    try: return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB) or 'locked'
+    except BlockingIOError: return 'busy'
+server = '127.0.0.1', {}
+plain = socket(AF_INET, SOCK_DGRAM); plain.setsockopt(SOL_SOCKET, SO_BROADCAST, 1)
+plain.setblocking(False); plain.sendto(b'early', server)
+connected = socket(AF_INET, SOCK_DGRAM); connected.connect(server); connected.send(b'early')",
+        server.local_addr().unwrap().port()
+    );
+    python(&host, "TP", &start_up, "");
+    let _scheduler = host.serve();
+    let mut ports = std::collections::HashSet::new();
+    for (user, lock) in [(ALICE, "locked"), (BOB, "busy")] {
+        assert_eq!(eval(&host, user, "try_lock()"), lock);
+        let options = "plain.getsockopt(SOL_SOCKET, SO_BROADCAST), os.get_blocking(plain.fileno())";
+        assert_eq!(eval(&host, user, options), "(1, False)");
+        eval(
+            &host,
+            user,
+            "plain.sendto(b'x', server), connected.send(b'x')",
+        );
+    }
+    for length in [5, 5, 1, 1, 1, 1] {
+        let (received, sender) = server.recv_from(&mut [0; 9]).unwrap();
+        assert_eq!(received, length);
+        assert!(length == 5 || ports.insert(sender.port()));
+    }
+}
+
+#[test]
+#[cfg_attr(not(root), ignore = "needs root")]
+fn a_shell_keeps_the_umask_and_limits_that_start_up_has_set() {
+    for pam in ["", "pam_service = false"] {
+        let host = Host::create();
+        host.configure(pam);
+        let start_up = "\
+from resource import *
+os.umask(0o077)
+setrlimit(RLIMIT_NOFILE, (321, getrlimit(RLIMIT_NOFILE)[1]))
+setrlimit(RLIMIT_FSIZE, (1 << 30, 1 << 31))";
+        python(&host, "TP", start_up, "");
+        let _scheduler = host.serve();
+        let settings = "oct(os.umask(0)), getrlimit(RLIMIT_NOFILE)[0], getrlimit(RLIMIT_FSIZE)";
+        assert_eq!(
+            eval(&host, ALICE, settings),
+            "('0o77', 321, (1073741824, 2147483648))"
+        );
+    }
+}
+
+#[test]
+#[cfg_attr(not(root), ignore = "needs root")]
+fn without_cgroups_a_time_out_ends_a_forks_daemon_and_its_time_is_billed() {
+    let host = Host::create();
+    host.bind(&host.path("shared"), "/sys/fs/cgroup".as_ref());
+    host.configure("pam_service = false");
+    let start_up = format!(
+        "import time
+def burn():
+    while time.process_time() < 0.3: pass
+def daemon():
+    if os.fork() == 0:
+        os.setsid()
+        if pid := os.fork():
+            with open({:?}, 'w') as file: file.write(str(pid))
+        else: time.sleep(100)
+        os._exit(0)
+    os.wait()",
+        host.path("shared/pid")
+    );
+    python(&host, "TP", &start_up, "");
+    host.append(
+        "profiles/TP.toml",
+        "[limits]\nconversation_timeout = '4s'\n",
+    );
+    let _scheduler = host.serve();
+    for (user, request) in [
+        (ALICE, "daemon(), burn(), time.sleep(100)"),
+        (BOB, "burn(), os.kill(os.getppid(), 9), time.sleep(100)"),
+    ] {
+        assert!(!host.call(user, "TP", request).status.success());
+        wait_until("the bill", || host.bill(user, "TP").cpu.as_millis() >= 250);
+    }
+    let daemon = fs::read_to_string(host.path("shared/pid")).unwrap();
+    wait_until("the daemon's end", || !is_running(daemon.parse().unwrap()));
+}
+
+fn script_profile(host: &Host, name: &str, lines: &str, more: &str) {
+    let script = host.write(&format!("bin/{name}"), &format!("#!/bin/sh\n{lines}\n"));
+    fs::set_permissions(&script, fs::Permissions::from_mode(0o755)).unwrap();
+    host.profile(name, &format!("program = [{script:?}]\n{SETTINGS}\n{more}"));
+}
+
+#[test]
+#[cfg_attr(not(root), ignore = "needs root")]
+fn a_template_runs_no_code_that_others_can_change() {
+    let host = Host::create();
+    let [shared, bin, home] = ["shared", "bin", "home/generic"].map(|it| host.path(it));
+    let ran = host.path("shared/ran");
+    let code = format!("open({ran:?}, 'w')");
+    for directory in ["shared", "home/generic"] {
+        host.write(&format!("{directory}/argparse.py"), &code);
+    }
+    let application = "\
+import argparse, os, multitrans
+start = os.getcwd()
+for tx in multitrans.Shell():
+    tx.reply(f'{start} {os.getcwd()}'.encode())";
+    host.write("bin/app.py", application);
+    let loose = host.write("bin/loose.py", &code);
+    fs::set_permissions(loose, fs::Permissions::from_mode(0o664)).unwrap();
+    let library = host.path("shared/library.so");
+    let mut compiler = std::process::Command::new("cc");
+    compiler.args(["-shared", "-x", "c", "/dev/null", "-o"]);
+    compiler.arg(&library).output().unwrap().succeeds();
+    std::os::unix::fs::chown(&library, Some(ALICE.uid), None).unwrap();
+
+    let interpreter = host.python();
+    let run = |before: &str, options: &str| {
+        format!("export PYTHONPATH={bin:?}; {before}\nexec {interpreter:?} {options}")
+    };
+    let within = |directory| format!("working_directory = {directory:?}");
+    let alices = host.path("home/alice");
+    let good = [
+        (String::new(), "/".as_ref(), &alices),
+        (within(&shared), "/".as_ref(), &shared),
+        (within(&bin), bin.as_path(), &bin),
+    ];
+    for (index, (more, ..)) in good.iter().enumerate() {
+        script_profile(&host, &format!("GOOD{index}"), &run("", "-m app"), more);
+    }
+    let version = fs::read_dir(host.path("python/lib"))
+        .unwrap()
+        .next()
+        .unwrap()
+        .unwrap();
+    let site = format!(
+        "PYTHONPATH=$PYTHONPATH:{:?}",
+        version.path().join("site-packages")
+    );
+    let (open, owned) = ("shared\" is writable by everyone", "not to root");
+    let bad = [
+        (run(&format!("cd {home:?}"), "-m app"), owned),
+        (
+            run(&format!("PYTHONPATH={shared:?}"), "-m multitrans.wsgi app"),
+            open,
+        ),
+        (
+            run(
+                &format!("PYTHONPATH=$PYTHONPATH:{shared:?}/missing"),
+                "-m app",
+            ),
+            open,
+        ),
+        (
+            run("", &format!("-m multitrans.wsgi --app-dir {shared:?} app")),
+            open,
+        ),
+        (
+            run("", "-c 'import loose, app'"),
+            "loose.py\" is writable by its group",
+        ),
+        (
+            run(
+                "",
+                &format!("-c 'import ctypes; ctypes.CDLL({library:?}); import app'"),
+            ),
+            "library.so\" belongs to",
+        ),
+        (
+            run(&format!("export LD_LIBRARY_PATH={shared:?}"), "-m app"),
+            open,
+        ),
+        (run(&site, "-S -m app"), "virtual environment"),
+    ];
+    for (index, (lines, _)) in bad.iter().enumerate() {
+        script_profile(&host, &format!("BAD{index}"), lines, "");
+    }
+    let _scheduler = host.serve();
+    for (index, (_, start, end)) in good.iter().enumerate() {
+        let reply = host.call(ALICE, &format!("GOOD{index}"), "").succeeds();
+        assert_eq!(
+            reply.trim(),
+            format!("{} {}", start.display(), end.display())
+        );
+    }
+    for (index, (_, reason)) in bad.iter().enumerate() {
+        let failure = host.call(ALICE, &format!("BAD{index}"), "").stderr;
+        assert_mentions!(String::from_utf8_lossy(&failure), reason);
+    }
+    assert!(!ran.exists());
+}
+
+#[test]
+#[cfg_attr(not(root), ignore = "needs root")]
+fn a_monitor_that_its_template_never_reported_is_reaped() {
+    use nix::libc::{CLONE_PARENT, SIGCHLD, SYS_clone};
+    use nix::sys::signal::{Signal, kill};
+    let host = Host::create();
+    let start_up = format!(
+        "import ctypes
+template, monitor = os.getpid(), ctypes.PyDLL(None).syscall({SYS_clone}, {}, 0, 0, 0, 0)
+if monitor == 0: os._exit(0)",
+        CLONE_PARENT | SIGCHLD
+    );
+    python(&host, "TP", &start_up, "");
+    let _scheduler = host.serve();
+    let [template, monitor] = ["template", "monitor"]
+        .map(|name| nix::unistd::Pid::from_raw(eval(&host, ALICE, name).parse().unwrap()));
+    assert_eq!(kill(monitor, None), Ok(()));
+    kill(template, Signal::SIGKILL).unwrap();
+    wait_until("the reaping", || kill(monitor, None).is_err());
 }

@@ -490,3 +490,67 @@ fn a_syncpoint_from_start_up_commits_for_each_shells_user() {
         }
     }
 }
+
+#[test]
+#[cfg_attr(not(root), ignore = "needs root")]
+fn a_search_path_that_leads_into_users_directories_is_refused() {
+    let cases = [
+        ("LD_LIBRARY_PATH", "/opt/x:", Some("empty or relative")),
+        ("LD_LIBRARY_PATH", "/usr/lib;lib", Some("empty or relative")),
+        ("LD_LIBRARY_PATH", "/usr/lib:$ORIGIN/lib", None),
+        ("COB_LIBRARY_PATH", "/usr/lib", Some("end it with `:.`")),
+        (
+            "COB_LIBRARY_PATH",
+            ".:/usr/lib:.",
+            Some("empty or relative"),
+        ),
+        ("COB_LIBRARY_PATH", "/usr/lib:.", None),
+    ];
+    let host = Host::create();
+    for (index, (name, value, _)) in cases.iter().enumerate() {
+        let variable = format!("[environment]\n{name} = {value:?}");
+        preloaded(&host, &format!("FORK{index}"), "per-user", &[], &variable);
+        host.open_profile(
+            &format!("POOL{index}"),
+            "multi-trans",
+            &["probe"],
+            &variable,
+        );
+    }
+    let _scheduler = host.serve();
+    for (index, (name, _, reason)) in cases.iter().enumerate() {
+        for tp in ["FORK", "POOL"] {
+            let call = host.call(ALICE, &format!("{tp}{index}"), "user");
+            match reason {
+                Some(reason) => {
+                    assert_mentions!(String::from_utf8_lossy(&call.stderr), name, reason)
+                }
+                None => assert_eq!(call.succeeds().trim(), "alice"),
+            }
+        }
+    }
+}
+
+#[test]
+#[cfg_attr(not(root), ignore = "needs root")]
+fn the_generic_id_cannot_lower_later_shells_limits() {
+    let host = Host::create();
+    preloaded(&host, "TP", "standard", &[], "");
+    let _scheduler = host.serve();
+    let limits = || {
+        host.call(ALICE, "TP", "sh ulimit -Sf; ulimit -Hf")
+            .succeeds()
+    };
+    let before = limits();
+    for (maximum, is_replaced) in [(None, false), (Some(4096), true)] {
+        let (pid, current) = (template(&host), Some(4096));
+        let lower = || {
+            let pid = rustix::process::Pid::from_raw(pid as i32);
+            let limit = rustix::process::Rlimit { current, maximum };
+            rustix::process::prlimit(pid, rustix::process::Resource::Fsize, limit)
+        };
+        GENERIC.impersonate(lower).unwrap();
+        assert_eq!(limits(), before);
+        assert_eq!(template(&host) != pid, is_replaced);
+    }
+}

@@ -10,7 +10,7 @@ import random
 import sys
 from collections.abc import Callable
 
-from . import _native
+from . import _native, _trusted_code
 
 
 def _load_django_views() -> None:
@@ -26,6 +26,7 @@ class Template:
 
     def __init__(self) -> None:
         _load_django_views()
+        _trusted_code.end_start_up()
         # The search below would miss what the program has frozen itself.
         gc.unfreeze()
         gc.collect()
@@ -38,8 +39,13 @@ class Template:
                 # Each shell would write the buffer again.
                 with contextlib.suppress(ValueError):
                     thing.flush()
-            elif issubclass(kind, random.Random) and thing is not random.seed.__self__:  # type: ignore[attr-defined]
-                self._reseeders.append(thing.seed)
+            elif issubclass(kind, random.Random):
+                # Normal deviates come in pairs, and the second is kept for the next draw.
+                thing.gauss_next = None
+                if thing is not random.seed.__self__:  # type: ignore[attr-defined]
+                    self._reseeders.append(thing.seed)
+            elif numpy and issubclass(kind, numpy.RandomState):
+                thing.set_state(thing.get_state(legacy=False) | {"has_gauss": 0, "gauss": 0.0})
             elif numpy and issubclass(kind, numpy.BitGenerator):
                 self._reseeders.append(thing.__init__)
         # A collection writes to each object that it visits, which would copy every page.

@@ -11,7 +11,7 @@ from traceback import format_exception
 from types import TracebackType
 from typing import TYPE_CHECKING, TypeVar
 
-from . import _native
+from . import _native, _trusted_code
 from ._conversation import Conversation
 from ._errors import Ended, PartnerError, StateError
 from ._interpreter import Interpreter
@@ -125,6 +125,7 @@ class Shell:
         self.must_end = False
         """The shell is to clean up and exit."""
         self._is_template = self._native.is_template
+        _trusted_code.require_watched_imports()
         shared = self._is_template or self.schedule == "multi-trans"
         self._interpreter = Interpreter(self.own_user, shared=shared)
         self._events: select.epoll | None = None
