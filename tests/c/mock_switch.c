@@ -58,7 +58,8 @@ static int end_branch(const char *call, XID *xid) {
 static int open_(char *info, int rmid, long flags) {
     snprintf(directory, sizeof directory, "%s", info);
     append(path("opens.", program_invocation_short_name, 64), "");
-    return answer("open");
+    int is_recovery = !strcmp(program_invocation_short_name, "multitrans-recovery");
+    return answer(is_recovery ? "open" : "open-in-tp");
 }
 
 static int close_(char *info, int rmid, long flags) { return 0; }

@@ -143,7 +143,8 @@ fn votes_and_short_cuts_follow_the_standard() {
 fn a_connect_is_repeated_as_the_profile_says() {
     let host = Host::create();
     let (mock, _scheduler) = mock(&host);
-    mock.answer("open", XaCode::RMFAIL);
+    // A shell connects only once recovery has.
+    mock.answer("open-in-tp", XaCode::RMFAIL);
     let table = "[connect_retry.mock]\n";
     for (setting, opens) in [("", 3), ("attempts = 5", 5), ("enabled = false", 1)] {
         host.edit("profiles/T.toml", table, &format!("{table}{setting}\n"));
