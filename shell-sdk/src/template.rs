@@ -24,8 +24,9 @@ use crate::{ErrorKind, Result, code_paths};
 pub type Fork<'a> = &'a dyn Fn() -> io::Result<i32>;
 
 const REMEDY: &str = "Close or stop each before the first Get_Transaction, or make it after \
-    `end_preload` (MTENDPRE in C and COBOL), which returns once in each shell. Or remove `preload` \
-    from the profile";
+    `end_preload` (MTENDPRE in C and COBOL), which returns once in each shell. For a WSGI \
+    application use `--preload LIBRARIES`. For a library's threads, see \"Common libraries\" in \
+    docs/preload.md. Or remove `preload` from the profile";
 /// The reason for a failed start shows only the last lines of output.
 const MAX_NAMED: usize = 6;
 

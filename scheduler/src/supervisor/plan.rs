@@ -20,7 +20,6 @@ use nix::unistd::Pid;
 use rustix::process::{Resource, Rlimit};
 use serde::{Deserialize, Serialize};
 
-use super::pam_session::helper::SessionSettings;
 use crate::launch_spec::LaunchSpec;
 use crate::policy::TpKind;
 
@@ -53,6 +52,13 @@ pub struct Plan {
     /// The caps that no cgroup enforces. A PAM session may have lower limits.
     pub max_data: Option<u64>,
     pub max_tasks: Option<u64>,
+}
+
+/// What a session gives a shell that is forked from a template, and not from the helper.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct SessionSettings {
+    pub login: Login,
+    pub variables: Vec<Variable>,
 }
 
 pub struct Descriptors<'a> {

@@ -185,6 +185,7 @@ import numpy, pandas
 square = numpy.ones((300, 300)); square @ square
 table = pandas.DataFrame({{'key': [1, 1, 2], 'value': [1, 2, 3]}})
 generator = numpy.random.default_rng(); legacy = numpy.random.RandomState()
+seeds = numpy.random.SeedSequence()
 numpy.random.randn(), legacy.randn()",
         libraries(&host)
     );
@@ -208,6 +209,7 @@ numpy.random.randn(), legacy.randn()",
         "generator.random()",
         "legacy.rand()",
         "generator.spawn(1)[0].random()",
+        "numpy.random.default_rng(seeds.spawn(1)[0]).random()",
     ] {
         assert_ne!(eval(&host, ALICE, draw), eval(&host, BOB, draw), "{draw}");
     }
@@ -533,4 +535,24 @@ if monitor == 0: os._exit(0)",
     assert_eq!(kill(monitor, None), Ok(()));
     kill(template, Signal::SIGKILL).unwrap();
     wait_until("the reaping", || kill(monitor, None).is_err());
+}
+
+#[test]
+#[cfg_attr(not(root), ignore = "needs root")]
+fn shells_share_no_key_and_remove_no_directory_of_start_ups() {
+    let host = Host::create();
+    let start_up = "import atexit, multiprocessing, shutil, tempfile\n\
+        kept = tempfile.TemporaryDirectory(dir='.'); cache = tempfile.mkdtemp(dir='.')\n\
+        atexit.register(shutil.rmtree, cache)\n\
+        paths = [os.path.abspath(path) for path in (kept.name, cache)]\n\
+        for path in paths: os.chmod(path, 0o777); open(path + '/file', 'w').close()";
+    python(&host, "TP", start_up, "");
+    let _scheduler = host.serve();
+    let key = "bytes(multiprocessing.current_process().authkey).hex()";
+    assert_ne!(eval(&host, ALICE, key), eval(&host, BOB, key));
+    eval(&host, ALICE, "atexit._run_exitfuncs()");
+    assert_eq!(
+        eval(&host, BOB, "[os.listdir(path) for path in paths]"),
+        "[['file'], ['file']]"
+    );
 }

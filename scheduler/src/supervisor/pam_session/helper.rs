@@ -20,21 +20,13 @@ use multitrans_protocol::message;
 use multitrans_protocol::template::{MAX_PLAN, MAX_STARTED, Started, Variable};
 use nix::unistd::Pid;
 use rustix::process::{DumpableBehavior, Resource, Rlimit, getrlimit, setrlimit};
-use serde::{Deserialize, Serialize};
 
 use super::rules::Rules;
-use crate::supervisor::plan::{Command, Descriptors, Plan, Starter};
+use crate::supervisor::plan::{Command, Descriptors, Plan, SessionSettings, Starter};
 
 /// Why the session is not open. If it is, its settings, or else what it has changed that only a
 /// child of the helper can have.
 pub type Opened = Result<Result<SessionSettings, String>, String>;
-
-/// What a session gives a shell that is forked from a template, and not from the helper.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct SessionSettings {
-    pub login: Login,
-    pub variables: Vec<Variable>,
-}
 
 /// The files in /proc/self that show where a process is confined, each with a name for that.
 const CONFINEMENTS: [(&str, &str); 7] = [

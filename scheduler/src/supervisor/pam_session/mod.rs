@@ -22,8 +22,8 @@ use tokio::process::{Child, Command};
 use tokio::sync::{Semaphore, oneshot, watch};
 use tokio::time::timeout;
 
-use self::helper::{Opened, SessionSettings};
-use super::plan::{self, Descriptors, Plan};
+use self::helper::Opened;
+use super::plan::{self, Descriptors, Plan, SessionSettings};
 use crate::directory::{Account, hold_until_hung};
 
 /// How long modules get to open a session, and to close it. It is longer than a caller waits,

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import gc
 import io
 import os
 import random
 import sys
+import weakref
 from collections.abc import Callable
 
 from . import _native, _trusted_code
@@ -21,6 +23,18 @@ def _load_django_views() -> None:
             _ = sys.modules["django.urls"].get_resolver().reverse_dict
 
 
+def _keep_temporary_directory(finalizer: weakref.finalize[..., object]) -> None:
+    """The first shell to end would otherwise remove it for all."""
+    owner, *_ = finalizer.peek() or [None]
+    if type(owner).__name__ == "TemporaryDirectory":
+        finalizer.detach()
+
+
+def _renew_multiprocessing_key() -> None:
+    if process := sys.modules.get("multiprocessing.process"):
+        process.current_process().authkey = os.urandom(32)
+
+
 class Template:
     """Make it when start-up is over."""
 
@@ -30,7 +44,10 @@ class Template:
         # The search below would miss what the program has frozen itself.
         gc.unfreeze()
         gc.collect()
-        self._reseeders: list[Callable[[], object]] = []
+        self._reseeders: list[Callable[[], object]] = [_renew_multiprocessing_key]
+        if shutil := sys.modules.get("shutil"):
+            # This is how matplotlib removes the cache that it makes for an account without a home.
+            atexit.unregister(shutil.rmtree)
         numpy = sys.modules.get("numpy.random")
         for thing in gc.get_objects():
             # `isinstance` would wake lazy proxies, such as Django's.
@@ -46,8 +63,10 @@ class Template:
                     self._reseeders.append(thing.seed)
             elif numpy and issubclass(kind, numpy.RandomState):
                 thing.set_state(thing.get_state(legacy=False) | {"has_gauss": 0, "gauss": 0.0})
-            elif numpy and issubclass(kind, numpy.BitGenerator):
+            elif numpy and issubclass(kind, (numpy.BitGenerator, numpy.SeedSequence)):
                 self._reseeders.append(thing.__init__)
+            elif issubclass(kind, weakref.finalize):
+                _keep_temporary_directory(thing)
         # A collection writes to each object that it visits, which would copy every page.
         gc.freeze()
 
