@@ -1,5 +1,6 @@
 """Accounts in LDAP, through SSSD, with Debian's stock nsswitch.conf and PAM rules."""
 
+import json
 import os
 import shutil
 from pathlib import Path
@@ -103,12 +104,17 @@ def check_accounts_and_groups() -> None:
 
 
 def wait_for_a_put_off_delivery(request: int) -> None:
-    due = requests()[request]["due"]
+    def refusals() -> int:
+        options = ("--json", "--kind", "refusal", "--tp", requests()[request]["tp"])
+        entries = json.loads(run("multitrans", "audit", *options))
+        return sum(entry["count"] for entry in entries if entry["origin"] == "queue")
+
+    before = refusals()
 
     def is_put_off() -> bool:
         now = requests()[request]
         expect(not now["ended"], f"the outage ended {now}")
-        return now["due"] not in (due, None) and "directory" in (now["error"] or "")
+        return refusals() > before and "directory" in (now["error"] or "")
 
     wait_for("a delivery to be put off", is_put_off)
 
